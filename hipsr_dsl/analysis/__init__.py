@@ -1,0 +1,1 @@
+"""Facts about a kernel that back ends share."""

@@ -1,0 +1,29 @@
+"""What the compiler produces, the cache stores and the runtime loads. It is all plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A run-time argument of compiled code."""
+
+    name: str
+    dtype: str  # A key of `dtypes.BY_NAME`.
+    is_tensor: bool
+    role: Literal["in", "out", "inout"]
+
+
+@dataclass(frozen=True)
+class Artifact:
+    name: str
+    symbol: str
+    target: str
+    parameters: tuple[Parameter, ...]  # In the order that the code takes them.
+    binary: bytes  # A linked ELF shared object.
+    stages: Mapping[str, str]  # The "hipsr" and "llvm" texts. The assembly is derived from the latter.
+    resources: Mapping[str, int]  # A CPU has "scratch_bytes"; a GPU has "threads", "vgprs", "lds_bytes"...
+    reports: tuple[Mapping[str, Any], ...] = field(default=())  # The places that write to the kernel's log.

@@ -1,0 +1,1 @@
+"""From a kernel's module to a binary."""

@@ -1,0 +1,1 @@
+"""The CPU back end: tiles become fused loops over native vectors."""

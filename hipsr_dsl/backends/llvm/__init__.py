@@ -1,0 +1,1 @@
+"""Writing and compiling LLVM IR, for every back end."""

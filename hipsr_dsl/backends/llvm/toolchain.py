@@ -1,0 +1,73 @@
+"""From LLVM text to a linked binary. The one place that imports llvmlite."""
+
+from __future__ import annotations
+
+import functools
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+from hipsr_dsl.errors import CompileError
+from hipsr_dsl.ir import mlir
+from hipsr_dsl.targets import CpuTarget
+
+
+class Machine(NamedTuple):
+    triple: str
+    processor: str
+    features: str = ""
+
+
+def cpu_machine(target: CpuTarget) -> Machine:
+    triple = f"{target.architecture}-unknown-linux-gnu"
+    if target.name == "cpu":
+        return Machine(triple, llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+    return Machine(triple, target.name if target.architecture == "x86_64" else "generic")
+
+
+def optimise(text: str, machine: Machine, level: int = 2) -> llvm.ModuleRef:
+    """Parse, verify and optimise. The back ends vectorise and unroll for themselves."""
+    module = parse(text, machine)
+    tuning = llvm.create_pipeline_tuning_options(speed_level=level)
+    tuning.loop_vectorization = tuning.slp_vectorization = False
+    tuning.loop_interleaving = tuning.loop_unrolling = False
+    builder = llvm.create_pass_builder(_target_machine(machine), tuning)
+    builder.getModulePassManager().run(module, builder)
+    return module
+
+
+def parse(text: str, machine: Machine) -> llvm.ModuleRef:
+    layout = _target_machine(machine).target_data
+    heading = f'target triple = "{machine.triple}"\ntarget datalayout = "{layout}"\n'
+    module = llvm.parse_assembly(text if "\ntarget triple" in text else heading + text, llvm.create_context())
+    module.verify()
+    return module
+
+
+def assembly(text: str, machine: Machine) -> str:
+    """The assembly of LLVM text that is already optimised."""
+    return _target_machine(machine).emit_assembly(parse(text, machine))
+
+
+def shared_object(module: llvm.ModuleRef, machine: Machine) -> bytes:
+    """Generate code and link it. Code generation changes `module`, so take its text first."""
+    with tempfile.TemporaryDirectory(prefix="hipsr-") as directory:
+        unlinked = Path(directory, "kernel.o")
+        unlinked.write_bytes(_target_machine(machine).emit_object(module))
+        flags = ["-flavor", "gnu", "-shared", "-Bsymbolic", "--threads=1", "-o", "-"]
+        linked = subprocess.run([mlir.linker_path(), *flags, unlinked], capture_output=True)
+    if linked.returncode:
+        raise CompileError(f"linking failed: {linked.stderr.decode(errors='replace').strip()}")
+    return linked.stdout
+
+
+@functools.cache
+def _target_machine(machine: Machine) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(machine.triple).create_target_machine(
+        machine.processor, machine.features, opt=2, reloc="pic", codemodel="small"
+    )

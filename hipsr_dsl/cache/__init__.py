@@ -1,0 +1,1 @@
+"""Compiled kernels on disk. Nothing here imports a compiler."""

@@ -1,0 +1,63 @@
+"""The compiler from end to end: a kernel's module in, an `Artifact` out."""
+
+from __future__ import annotations
+
+import importlib
+from types import ModuleType
+
+from hipsr_dsl.artifact import Artifact, Parameter
+from hipsr_dsl.backends.output import symbol_for
+from hipsr_dsl.frontend.kernel import build_module
+from hipsr_dsl.ir import mlir
+from hipsr_dsl.ir.program_reader import read_program
+from hipsr_dsl.ir.syntax import print_module
+from hipsr_dsl.ir.verifier import verify
+from hipsr_dsl.passes.pipeline import run_pipeline
+from hipsr_dsl.signature import Options, Signature, TensorSpec
+from hipsr_dsl.source import DeviceFunction
+from hipsr_dsl.targets import CpuTarget, Target
+
+
+def compile_function(
+    function: DeviceFunction, signature: Signature, target: Target, options: Options
+) -> Artifact:
+    with mlir.new_context(), mlir.ir.Location.unknown():
+        return compile_module(build_module(function, signature, target), target, options)
+
+
+def compile_module(module: mlir.ir.Module, target: Target, options: Options) -> Artifact:
+    """Compile a tile kernel, rewriting `module` on the way."""
+    backend = _backend(target)
+    with module.context, mlir.ir.Location.unknown():
+        verify(module, after="the front end")
+        text = print_module(module)
+        run_pipeline(backend.PIPELINE, module, target)
+        program = read_program(module)
+        output = backend.generate(program, target, options)
+    parameters = tuple(
+        Parameter(
+            argument.name, argument.spec.dtype.name, isinstance(argument.spec, TensorSpec), argument.role
+        )
+        for argument in program.arguments
+    )
+    stages = {"hipsr": text, "llvm": output.llvm}
+    return Artifact(
+        program.name,
+        symbol_for(program.name),
+        target.name,
+        parameters,
+        output.binary,
+        stages,
+        output.resources,
+    )
+
+
+def assembly(llvm_text: str, target: Target) -> str:
+    """The assembly of an artifact's "llvm" stage. It is made on request, which halves compile time."""
+    return _backend(target).assembly(llvm_text, target)
+
+
+def _backend(target: Target) -> ModuleType:
+    """A module with `PIPELINE`, `generate` and `assembly`. A process imports only those that it uses."""
+    package = "cpu" if isinstance(target, CpuTarget) else target.vendor
+    return importlib.import_module(f"hipsr_dsl.backends.{package}.backend")

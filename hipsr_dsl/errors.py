@@ -1,0 +1,55 @@
+"""The exceptions that users see."""
+
+from __future__ import annotations
+
+import linecache
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class SourceLocation(NamedTuple):
+    """A place in the user's source. Columns count characters from 0; an empty span draws no caret."""
+
+    file: str
+    line: int
+    function: str
+    column: int = 0
+    end_column: int = 0
+
+    def __str__(self) -> str:
+        heading = f'  File "{self.file}", line {self.line}, in {self.function}'
+        text = linecache.getline(self.file, self.line).rstrip()
+        if not text:
+            return heading
+        indent = len(text) - len(text.lstrip())
+        lines = [heading, f"    {text.lstrip()}"]
+        if (width := min(self.end_column, len(text)) - self.column) > 0:
+            lines.append(" " * (4 + self.column - indent) + "^" * width)
+        return "\n".join(lines)
+
+
+class HipsrError(Exception):
+    """The base of this package's own exceptions."""
+
+    __module__ = "hipsr_dsl"
+
+
+class CompileError(HipsrError):
+    """A kernel cannot be compiled. `frames` runs from the kernel to the innermost helper."""
+
+    __module__ = "hipsr_dsl"
+
+    def __init__(self, cause: str, fix: str = "", frames: Sequence[SourceLocation] = ()) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.fix = fix
+        self.frames = tuple(frames)
+
+    def __str__(self) -> str:
+        return "\n".join(filter(None, [self.cause, *map(str, self.frames), self.fix]))
+
+
+class OutOfResources(CompileError):
+    """A kernel needs more of something, such as LDS, than its target has. Smaller tiles may fit."""
+
+    __module__ = "hipsr_dsl"

@@ -1,0 +1,1 @@
+"""Typed values, and the rules that build ops from them."""

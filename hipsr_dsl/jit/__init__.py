@@ -1,0 +1,1 @@
+"""The decorators: specialising, compiling on first use, launching."""

@@ -1,0 +1,1 @@
+"""What kernels call as `tl.*`."""

@@ -1,0 +1,1 @@
+"""Rewrites of a kernel's module, one to a file."""

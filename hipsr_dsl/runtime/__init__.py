@@ -1,0 +1,1 @@
+"""Loading and launching compiled kernels. Nothing here imports a compiler."""

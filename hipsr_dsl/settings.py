@@ -1,0 +1,48 @@
+"""The environment variables, each read in one place."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from hipsr_dsl.errors import HipsrError
+
+MAX_THREADS = 1024
+
+
+def cache_directory() -> Path:
+    if chosen := os.environ.get("HIPSR_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    import platformdirs
+
+    return platformdirs.user_cache_path("hipsr-dsl")
+
+
+def host_target_name() -> str:
+    """The target whose code runs on host tensors: the CPU, or a GPU on the wave simulator."""
+    return os.environ.get("HIPSR_TARGET") or "cpu"
+
+
+def thread_count() -> int:
+    text = os.environ.get("HIPSR_NUM_THREADS")
+    if not text:
+        return min(len(os.sched_getaffinity(0)), MAX_THREADS)
+    if not (text.isdecimal() and 1 <= int(text) <= MAX_THREADS):
+        raise HipsrError(f"HIPSR_NUM_THREADS must be a whole number from 1 to {MAX_THREADS}, not {text!r}")
+    return int(text)
+
+
+def checked() -> bool:
+    return _switch("HIPSR_CHECK")
+
+
+def debug() -> bool:
+    return _switch("HIPSR_DEBUG")
+
+
+def verify_each_pass() -> bool:
+    return _switch("HIPSR_VERIFY_PASSES")
+
+
+def _switch(name: str) -> bool:
+    return os.environ.get(name, "") not in ("", "0")

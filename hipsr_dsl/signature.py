@@ -1,0 +1,51 @@
+"""What one compiled variant of a kernel may assume about its arguments, and how it is to be compiled."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from hipsr_dsl.dtypes import dtype
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    dtype: dtype
+    aligned: bool = False  # Its address is a multiple of 16.
+    large: bool = False  # It spans 2 GiB or more.
+    reversed: bool = False  # A negative stride puts elements before its address.
+    overlaps: bool = False  # It may share memory with another argument that says so too.
+
+
+@dataclass(frozen=True)
+class ScalarSpec:
+    dtype: dtype
+    divisible: bool = False  # By 16.
+
+
+@dataclass(frozen=True)
+class ConstantSpec:
+    """A constexpr, `None`, or an integer equal to 1. It is no argument of the compiled code."""
+
+    value: object
+
+
+@dataclass(frozen=True)
+class TupleSpec:
+    """Item `i` of a tuple `t` is passed as an argument named `t.i`."""
+
+    items: tuple[ArgumentSpec, ...]
+
+
+ArgumentSpec = TensorSpec | ScalarSpec | ConstantSpec | TupleSpec
+Signature = Mapping[str, ArgumentSpec]  # In the order of the kernel's parameters.
+
+
+@dataclass(frozen=True)
+class Options:
+    num_warps: int = 4
+    num_stages: int = 2
+    waves_per_eu: int = 0
+    matrix_instr_nonkdim: int = 0
+    enable_fp_fusion: bool = True
+    checked: bool = False

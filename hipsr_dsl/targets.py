@@ -1,0 +1,95 @@
+"""The machines that kernels compile for, as data."""
+
+from __future__ import annotations
+
+import functools
+import platform
+from dataclasses import dataclass
+from typing import Literal
+
+from hipsr_dsl.errors import HipsrError
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    name: str  # "cpu" is this machine; the others are portable baselines.
+    architecture: Literal["x86_64", "aarch64"]
+    features: frozenset[str]  # As Linux names them, so that no compiler is needed to compare them.
+    model: str = ""
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if "avx512bw" in self.features else 32 if "avx2" in self.features else 16
+
+    @property
+    def vector_registers(self) -> int:
+        return 32 if self.vector_bytes == 64 or self.architecture == "aarch64" else 16
+
+    @property
+    def identity(self) -> str:
+        """Everything about the target that its code depends on."""
+        return " ".join([self.name, self.architecture, self.model, *sorted(self.features)])
+
+
+@dataclass(frozen=True)
+class GpuTarget:
+    name: str
+    vendor: Literal["amd", "nvidia"]
+    family: str
+    wave_size: int
+    lds_bytes: int
+
+    @property
+    def identity(self) -> str:
+        return self.name
+
+
+Target = CpuTarget | GpuTarget
+
+_AVX2 = frozenset({"avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe"})
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+_AMD_FAMILIES = [  # Family, wave size, KiB of LDS, processors.
+    ("cdna2", 64, 64, "gfx90a"),
+    ("cdna3", 64, 64, "gfx942"),
+    ("cdna4", 64, 160, "gfx950"),
+    ("rdna3", 32, 64, "gfx1100 gfx1101 gfx1102 gfx1103 gfx1150 gfx1151 gfx1152 gfx1153"),
+    ("rdna4", 32, 64, "gfx1200 gfx1201"),
+]
+_NAMED: list[Target] = [
+    CpuTarget("x86-64-v3", "x86_64", _AVX2),
+    CpuTarget("x86-64-v4", "x86_64", _AVX512),
+    CpuTarget("aarch64", "aarch64", frozenset({"asimd"})),
+    *(
+        GpuTarget(name, "amd", family, wave_size, lds_kib * 1024)
+        for family, wave_size, lds_kib, names in _AMD_FAMILIES
+        for name in names.split()
+    ),
+]
+TARGETS = {target.name: target for target in _NAMED}
+
+
+def find_target(name: str) -> Target:
+    """Look a target up by name. A full ID such as `gfx942:sramecc+:xnack-` names its processor."""
+    if name == "cpu":
+        return host_cpu()
+    if (target := TARGETS.get(str(name).partition(":")[0])) is None:
+        raise HipsrError(f"unknown target {name!r}; the targets are cpu, {', '.join(TARGETS)}")
+    return target
+
+
+@functools.cache
+def host_cpu() -> CpuTarget:
+    machine = platform.machine()
+    if platform.system() != "Linux" or machine not in ("x86_64", "aarch64"):
+        raise HipsrError(f"kernels run on Linux for x86-64 or AArch64, not {platform.system()} on {machine}")
+    fields: dict[str, str] = {}
+    with open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if not line.strip():
+                break
+            key, _, value = line.partition(":")
+            fields[key.strip()] = value.strip()
+    features = frozenset(fields.get("flags", fields.get("Features", "")).split())
+    model_keys = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")
+    model = " ".join(fields[key] for key in model_keys if key in fields)
+    return CpuTarget("cpu", "x86_64" if machine == "x86_64" else "aarch64", features, model)
