@@ -1,1 +1,47 @@
-"""The `hipsr` command."""
+"""The `hipsr` command.
+
+A subcommand is a module of this package with `add_arguments(parser)` and `run(arguments) -> int`.
+Only the one that was asked for is imported.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from hipsr_dsl.errors import HipsrError
+from hipsr_dsl.version import __version__
+
+SUBCOMMANDS: dict[str, str] = {  # The name of the module, and its line in the help.
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parse(sys.argv[1:] if argv is None else argv)
+    try:
+        status = arguments.subcommand.run(arguments)
+        sys.stdout.flush()
+    except HipsrError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return status
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="hipsr", description="Tile kernels for CPUs and AMD GPUs.")
+    parser.add_argument("--version", action="version", version=f"hipsr-dsl {__version__}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in SUBCOMMANDS.items():
+        subparser = subparsers.add_parser(name, help=summary, description=summary)
+        if name in argv[:1]:
+            module = importlib.import_module(f"{__name__}.{name}")
+            module.add_arguments(subparser)
+            subparser.set_defaults(subcommand=module)
+    return parser.parse_args(argv)
