@@ -52,6 +52,12 @@ def walk(operation: ir.Operation) -> Iterator[ir.Operation]:
                 yield nested.operation
 
 
+def defining_op(value: ir.Value) -> ir.Operation | None:
+    """The op that has `value` as a result; `None` for the argument of a block."""
+    owner = value.owner
+    return None if isinstance(owner, __getattr__("ir").Block) else owner.operation
+
+
 def linker_path() -> Path:
     """The lld that ships with the bindings, found without importing them."""
     package = importlib.util.find_spec("iree")

@@ -1,0 +1,155 @@
+"""The ops that kernels use where MLIR has none. `docs/tile-ir.md` gives their meanings."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hipsr_dsl.ir import mlir, types
+from hipsr_dsl.ir.definition import Group, OpDefinition
+from hipsr_dsl.ir.diagnostics import op_error
+from hipsr_dsl.ir.traits import SingleBlock, Terminator, body_of
+from hipsr_dsl.ir.types import Constraint
+
+
+def _shape(type: mlir.ir.Type) -> list[int]:
+    return type.shape if isinstance(type, mlir.ir.VectorType) else []
+
+
+def _element(type: mlir.ir.Type) -> mlir.ir.Type:
+    return type.element_type if isinstance(type, mlir.ir.VectorType) else type
+
+
+def _of(*elements: str) -> Constraint:
+    return Constraint(
+        f"scalar or tile of {' or '.join(elements)}", lambda type: str(_element(type)) in elements
+    )
+
+
+def _one_of(choices: str) -> Constraint:
+    return Constraint(
+        f"one of the strings {', '.join(choices.split())}",
+        lambda attribute: isinstance(attribute, mlir.ir.StringAttr) and attribute.value in choices.split(),
+    )
+
+
+_TILE = Constraint("tile", lambda type: isinstance(type, mlir.ir.VectorType))
+_NUMBERS = Constraint(
+    "scalar or tile", lambda type: isinstance(_element(type), mlir.ir.IntegerType | mlir.ir.FloatType)
+)
+_BASE = Constraint("rank-1 memref", lambda type: types.is_memref(type) and type.rank == 1)
+_STRING = Constraint("string attribute", lambda attribute: isinstance(attribute, mlir.ir.StringAttr))
+_AXIS = {
+    "axis": Constraint("integer attribute", lambda attribute: isinstance(attribute, mlir.ir.IntegerAttr))
+}
+_ACCESS = Group("base", _BASE), Group("offsets", _of("i32", "i64")), Group("mask", _of("i1"))
+_ORDERING = {"sem": _one_of("relaxed acquire release acq_rel"), "scope": _one_of("cta gpu sys")}
+
+
+def _axis_of(op: mlir.ir.Operation) -> int:
+    axis, rank = op.attributes["axis"].value, op.operands[0].type.rank
+    if not 0 <= axis < rank:
+        raise op_error(op, f"axis {axis} is out of range for rank {rank}")
+    return axis
+
+
+def _require_types(
+    op: mlir.ir.Operation, what: str, values: Sequence[mlir.ir.Value], expected: Sequence[mlir.ir.Type]
+) -> None:
+    if (found := [value.type for value in values]) != list(expected):
+        raise op_error(
+            op, f"expects {what} ({', '.join(map(str, expected))}), but got ({', '.join(map(str, found))})"
+        )
+
+
+def _tile_type(shape: list[int], element: mlir.ir.Type) -> mlir.ir.Type:
+    return (
+        mlir.ir.VectorType.get(shape, element, loc=mlir.ir.Location.unknown(element.context))
+        if shape
+        else element
+    )
+
+
+def _require_one_shape(op: mlir.ir.Operation, values: Sequence[mlir.ir.Value]) -> None:
+    if len({tuple(_shape(value.type)) for value in values}) != 1:
+        raise op_error(op, "expects one or more scalars or tiles, all of one shape")
+
+
+def _check_gather(op: mlir.ir.Operation) -> None:
+    source, indices = (operand.type for operand in op.operands)
+    axis, shape = _axis_of(op), _shape(indices)
+    if len(shape) != source.rank or any(shape[i] != source.shape[i] for i in range(len(shape)) if i != axis):
+        raise op_error(op, f"expects '{indices}' to match '{source}' on every axis but {axis}")
+    _require_types(op, "results", op.results, [_tile_type(shape, source.element_type)])
+
+
+def _check_combiner(op: mlir.ir.Operation) -> None:
+    """A reduction drops its axis, and a scan keeps it."""
+    _require_one_shape(op, op.operands)
+    axis, shape = _axis_of(op), op.operands[0].type.shape
+    if op.name == "tile.reduce":
+        del shape[axis]
+    elements = [operand.type.element_type for operand in op.operands]
+    _require_types(op, "results", op.results, [_tile_type(shape, element) for element in elements])
+    _require_types(op, "region arguments", body_of(op).arguments, elements * 2)
+    *inner, end = (nested.operation for nested in body_of(op).operations)
+    for nested in inner:
+        if not nested.name.startswith(("arith.", "math.")):
+            raise op_error(
+                nested, f"cannot be in the region of '{op.name}', which holds only elementwise ops"
+            )
+    _require_types(op, "its region to yield", end.operands, elements)
+
+
+def _check_atomic(op: mlir.ir.Operation) -> None:
+    _require_one_shape(op, [*op.operands[1:], op.result])
+    values = op.operands[len(_ACCESS) :]
+    _require_types(op, "values", values, [op.result.type] * len(values))
+
+
+def _combining(name: str) -> OpDefinition:
+    return OpDefinition(
+        name,
+        (Group("tiles", _TILE, "many"),),
+        Group("results", _NUMBERS, "many"),
+        _AXIS,
+        has_region=True,
+        traits=(SingleBlock("tile.yield"),),
+        rule=_check_combiner,
+    )
+
+
+_KINDS = "xchg add sub and nand or xor max min umax umin fadd fsub fmax fmin fmaximum fminimum"
+_DEFINITIONS = [
+    OpDefinition(
+        "tile.gather",
+        (Group("source", _TILE), Group("indices", _of("i32"))),
+        Group("results", _TILE),
+        _AXIS,
+        rule=_check_gather,
+    ),
+    _combining("tile.reduce"),
+    _combining("tile.scan"),
+    OpDefinition(
+        "tile.yield", (Group("values", _NUMBERS, "many"),), traits=(Terminator(("tile.reduce", "tile.scan")),)
+    ),
+    OpDefinition(
+        "tile.atomic_rmw",
+        (*_ACCESS, Group("value", _NUMBERS)),
+        Group("results", _NUMBERS),
+        {"kind": _one_of(_KINDS)},
+        _ORDERING,
+        rule=_check_atomic,
+    ),
+    OpDefinition(
+        "tile.atomic_cas",
+        (*_ACCESS, Group("expected", _NUMBERS), Group("value", _NUMBERS)),
+        Group("results", _NUMBERS),
+        optional_attributes=_ORDERING,
+        rule=_check_atomic,
+    ),
+    OpDefinition("tile.view", (Group("address", types.exactly("i64", "i64")),), Group("results", _BASE)),
+    OpDefinition("tile.log", results=Group("results", _BASE)),
+    OpDefinition("tile.print", (Group("values", types.ANY, "many"),), attributes={"prefix": _STRING}),
+    OpDefinition("tile.assert", (Group("condition", _of("i1")),), attributes={"message": _STRING}),
+]
+TILE_OPS = {definition.name: definition for definition in _DEFINITIONS}
