@@ -1,0 +1,110 @@
+"""Groups the copies, stores and reductions of a block into loop nests."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from hipsr_dsl.analysis.effects import ACCESSES, Aliasing
+from hipsr_dsl.backends.cpu.points import Element, inputs, is_lazy, reach, whole
+from hipsr_dsl.ir.program import Block, Op, Program, Value
+
+_MAX_FUSED = 8  # Beyond this, accumulators and addresses no longer fit in registers.
+
+
+@dataclass(eq=False)
+class Nest:
+    """Ops that run together, element by element, with vectors along `axis`."""
+
+    shape: tuple[int, ...]
+    axis: int
+    ops: list[Op] = field(default_factory=list)
+    reads: list[Element] = field(default_factory=list)  # Scalars and stored tiles.
+    accesses: list[Op] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, op: Op) -> Nest:
+        shape = next(operand.shape for operand in op.operands if operand.shape)
+        elements = list(reach(inputs(op)))
+        loads = [value.op for value, _ in elements if is_lazy(value) and value.op and value.op.name == "load"]
+        reads = [element for element in elements if not is_lazy(element[0])]
+        return cls(shape, op.attributes["along"], [op], reads, loads + [op] * (op.name in ACCESSES))
+
+    @property
+    def results(self) -> set[Value]:
+        return {result for op in self.ops for result in op.results}
+
+    @property
+    def is_atomic(self) -> bool:
+        return self.ops[0].name.startswith("atomic")
+
+
+Step = Op | Nest
+
+
+class Schedule:
+    """The steps of each block, in the order that they run."""
+
+    def __init__(self, program: Program) -> None:
+        self.steps: dict[Block, list[Step]] = {}
+        self._aliasing = Aliasing(program)
+        self._owners: dict[Value, Value] = {}
+        for op in program.body.walk():
+            if op.name in ("for", "while"):
+                self._owners.update(zip(op.blocks[-1].arguments[op.name == "for" :], op.results, strict=True))
+            elif op.name == "reinterpret" or "into" in op.attributes:
+                self._owners[op.result] = op.attributes.get("into", op.operands[0])
+        self._schedule(program.body)
+
+    def owner(self, value: Value) -> Value:
+        """The value that stands for all those which share storage with this one."""
+        while value in self._owners:
+            value = self._owners[value]
+        return value
+
+    def _schedule(self, block: Block) -> None:
+        steps: list[Step] = []
+        open_nest: Nest | None = None  # Always the last step.
+        for op in block.ops:
+            if op.results and is_lazy(op.results[0]):
+                continue
+            if "along" in op.attributes and op.name != "turn":
+                nest = Nest.of(op)
+                if open_nest and self._can_join(open_nest, nest):
+                    open_nest.ops += nest.ops
+                    open_nest.reads += nest.reads
+                    open_nest.accesses += nest.accesses
+                else:
+                    steps.append(open_nest := nest)
+            elif open_nest and self._can_precede(op, open_nest):
+                steps.insert(-1, op)
+            else:
+                steps.append(op)
+                open_nest = None
+                if op.name in ("for", "while", "if"):
+                    for nested in op.blocks:
+                        self._schedule(nested)
+        self.steps[block] = steps
+
+    def _can_precede(self, op: Op, nest: Nest) -> bool:
+        """Whether `op` is scalar work that can move above the nest, leaving it open."""
+        if op.blocks or any(operand.shape for operand in op.operands) or nest.results.intersection(op.operands):
+            return False
+        if op.name.startswith("atomic") or op.name == "barrier":  # These order memory for other programs.
+            return False
+        return op.name not in ACCESSES or not any(self._aliasing.conflict(op, other) for other in nest.accesses)
+
+    def _can_join(self, nest: Nest, addition: Nest) -> bool:
+        if (nest.shape, nest.axis) != (addition.shape, addition.axis) or len(nest.ops) >= _MAX_FUSED:
+            return False
+        if nest.is_atomic or addition.is_atomic:
+            return False
+        if any(self._aliasing.conflict(first, second) for first in nest.accesses for second in addition.accesses):
+            return False
+        here = whole(nest.shape)
+        written = {self.owner(result) for result in nest.results}
+        copies = {op.result for op in nest.ops if op.name == "copy"}
+        for value, point in addition.reads:
+            if self.owner(value) in written and not (value in copies and point == here):
+                return False
+        overwritten = {self.owner(result) for result in addition.results}
+        return all(point == here for value, point in nest.reads if self.owner(value) in overwritten)

@@ -1,0 +1,46 @@
+"""Lets a loop compute a carried tile straight into the storage that it is carried in."""
+
+from __future__ import annotations
+
+from hipsr_dsl.backends.cpu.editing import Editor
+from hipsr_dsl.backends.cpu.points import inputs, is_lazy, last_long_axis, reach, whole
+from hipsr_dsl.backends.cpu.storing import all_inputs
+from hipsr_dsl.ir.program import Block, Op, Program, Value
+from hipsr_dsl.targets import CpuTarget
+
+
+def update_in_place(program: Program, target: CpuTarget) -> None:
+    with Editor(program.body) as editor:
+        for loop in program.body.walk():
+            if loop.name != "for":
+                continue
+            body = loop.blocks[0]
+            last_readers = _last_readers(body)
+            for value, carried, result in zip(body.yields, body.arguments[1:], loop.results, strict=True):
+                if not value.op or not value.shape:
+                    continue
+                if _may_overwrite(value.op, carried, body, last_readers):
+                    value.op.attributes["into"] = result
+                else:
+                    editor.before(body, value, "copy", along=last_long_axis(value.shape), into=result)
+
+
+def _last_readers(body: Block) -> dict[Value, int]:
+    """For each value, the position of the last op that reads it, directly or through lazy tiles."""
+    return {
+        value: position
+        for position, op in enumerate(body.ops)
+        if not (op.results and is_lazy(op.results[0]))
+        for value, _ in reach(all_inputs(op))
+    }
+
+
+def _may_overwrite(producer: Op, carried: Value, body: Block, last_readers: dict[Value, int]) -> bool:
+    if last_readers.get(carried, -1) > body.ops.index(producer):
+        return False
+    # Only through its last operand does a copy or a dot read each element once, just before writing it.
+    *others, last = inputs(producer)
+    own_points = [point for value, point in reach([last]) if value is carried]
+    if any(value is carried for value, _ in reach(others)):
+        return False
+    return not own_points or producer.name != "turn" and own_points == [whole(carried.shape)]

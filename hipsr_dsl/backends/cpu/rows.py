@@ -1,0 +1,199 @@
+"""What can be known about one row of a loop nest before its vectors run.
+
+Masks cut a row into zones. In the *full* zone they are all true, so accesses are plain; in the *dead* zone,
+at the end, they are all false, so memory is not touched. Only what lies between computes its masks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from hipsr_dsl.backends.cpu.evaluating import Evaluator
+from hipsr_dsl.backends.cpu.frame import Frame
+from hipsr_dsl.backends.cpu.fusing import Nest
+from hipsr_dsl.backends.cpu.linear import Linear, Linearizer, is_contiguous
+from hipsr_dsl.backends.cpu.points import (
+    Element,
+    Point,
+    beneath_views,
+    inputs,
+    is_lazy,
+    is_stored,
+    operand_elements,
+    reach,
+    whole,
+)
+from hipsr_dsl.backends.llvm import builder as llvm
+from hipsr_dsl.backends.llvm.elementwise import llvm_element
+from hipsr_dsl.ir.program import Op, Value
+
+
+class Row:
+    def __init__(self, frame: Frame, nest: Nest, counters: Mapping[int, llvm.Value]) -> None:
+        self.frame, self.nest, self.counters = frame, nest, counters
+        self.length = llvm.i64(nest.shape[nest.axis])
+        self._own_copies = {op.result for op in nest.ops if op.name == "copy"}
+        self.uniform = Evaluator(frame, counters, recomputes=lambda copy, point: copy in self._own_copies)
+        self._linear = Linearizer(frame.code, {nest.axis: nest.shape[nest.axis]}, self.uniform)
+
+        self.full_start, self.full_stop, self.dead_start = llvm.i64(0), self.length, self.length
+        self._true_when_full: dict[Element, llvm.Value] = {}
+        self._false_when_dead: dict[Element, llvm.Value] = {}
+        self.starts_when_full: dict[tuple[Op, Point], llvm.Value] = {}
+        self._starts_always: dict[tuple[Op, Point], llvm.Value] = {}
+        self._settled: dict[Element, bool] = {}
+
+        accesses = [(op, whole(nest.shape)) for op in nest.ops if op.name == "store"]
+        roots = [element for op in nest.ops for element in inputs(op)]
+        earlier_copies = []
+        for value, point in reach(roots, lambda value, point: is_lazy(value) and self._linear.varies(value, point)):
+            if not self._linear.varies(value, point):
+                self.uniform(value, point)  # Here, before the vector loops.
+            elif value.op and value.op.name == "load":
+                accesses.append((value.op, point))
+            elif value.op and value.op.name == "copy" and value not in self._own_copies:
+                earlier_copies.append((value, point))
+        for access, point in accesses:
+            self._find_start(access, point)
+        masks = [beneath_views((access.operands[2], point)) for access, point in accesses]
+        self._find_zones(list(dict.fromkeys([*masks, *_masks_behind(earlier_copies)])))
+
+    @property
+    def has_dead_zone(self) -> bool:
+        return bool(self._false_when_dead)
+
+    def full(self, counter: llvm.Value, lanes: int) -> Evaluator:
+        return self._evaluator(counter, lanes, self._true_when_full, self.starts_when_full, llvm.TRUE)
+
+    def partial(self, counter: llvm.Value, lanes: int) -> Evaluator:
+        return self._evaluator(counter, lanes, {}, self._starts_always, self._in_tile(counter, lanes))
+
+    def dead(self, counter: llvm.Value, lanes: int) -> Evaluator:
+        in_tile = self._in_tile(counter, lanes)
+        evaluator = self._evaluator(counter, lanes, self._false_when_dead, self._starts_always, in_tile)
+        evaluator.recomputes = lambda copy, point: copy in self._own_copies or self.settles(copy, point)
+        return evaluator
+
+    def settles(self, value: Value, point: Point) -> bool:
+        """Whether an element is one number throughout the dead zone, computed from scalars alone."""
+        value, point = element = beneath_views((value, point))
+        if element in self._false_when_dead or element in self.uniform.known or not value.shape:
+            return True
+        if element not in self._settled:
+            op = value.op
+            if op is None or not (op.is_elementwise or op.name in ("load", "copy", "constant")):
+                return False
+            if op.name == "copy" and value not in self._own_copies and not _is_shallow(element):
+                return False
+            operands = operand_elements(op, point)
+            if op.name == "load":
+                if beneath_views(operands[2]) not in self._false_when_dead:
+                    return False
+                operands = operands[3:]
+            elif op.name == "arith.select" and beneath_views(operands[0]) in self._false_when_dead:
+                operands = operands[2:]
+            self._settled[element] = False
+            for operand in operands:
+                if not self.settles(*operand):
+                    return False
+            self._settled[element] = True
+        return self._settled[element]
+
+    def _evaluator(
+        self,
+        counter: llvm.Value,
+        lanes: int,
+        masks: Mapping[Element, llvm.Value],
+        starts: Mapping[tuple[Op, Point], llvm.Value],
+        in_tile: llvm.Value,
+    ) -> Evaluator:
+        counters, known = {**self.counters, self.nest.axis: counter}, {**self.uniform.known, **masks}
+        return Evaluator(self.frame, counters, self.nest.axis, lanes, known, starts, in_tile, self.uniform.recomputes)
+
+    def _in_tile(self, counter: llvm.Value, lanes: int) -> llvm.Value:
+        if self.nest.shape[self.nest.axis] % lanes == 0:
+            return llvm.TRUE
+        code = self.frame.code
+        left = code.resize(code.sub(self.length, counter), "i32")
+        return code.compare("slt", llvm.constant_vector("i32", range(lanes)), code.splat(left, lanes))
+
+    def _find_start(self, access: Op, point: Point) -> None:
+        base, offsets, _, data = access.operands
+        form = self._linear.form(offsets, point)
+        if form and is_contiguous(form, self.nest.axis):
+            start = self.frame.code.offset(self.frame.scalars[base], llvm_element(data.type.element), form.base)
+            self.starts_when_full[access, point] = start
+            if not form.assumptions:
+                self._starts_always[access, point] = start
+            for assumption in form.assumptions:
+                self._require_when_full(assumption)
+
+    def _find_zones(self, masks: list[Element]) -> None:
+        code = self.frame.code
+        stops: dict[Element, llvm.Value] = {}
+        dead_start = llvm.i64(0)
+        for mask in masks:
+            terms = [term for term in _conjuncts(mask) if term[0].constant is None]
+            for term in terms:
+                if term not in stops and (inequality := self._linear.inequality(*term)):
+                    self._true_when_full[term] = llvm.TRUE
+                    stops[term] = self._require_when_full(inequality)
+            if bounded := [term for term in terms if term in stops]:
+                stop = self.length
+                for term in bounded:
+                    stop = code.minimum(stop, stops[term])
+                dead_start = code.maximum(dead_start, stop)
+                self._false_when_dead[mask] = llvm.FALSE
+        if self.has_dead_zone:
+            self.dead_start = dead_start
+
+    def _require_when_full(self, inequality: Linear) -> llvm.Value:
+        """Shrink the full zone to where `inequality` holds. Returns a count from which on it fails."""
+        code, zero, bare = self.frame.code, llvm.i64(0), inequality._replace(assumptions=())
+        step = inequality.steps.get(self.nest.axis)
+
+        def within_row(count: llvm.Value) -> llvm.Value:
+            limits = [code.resize(limit, count.type) for limit in (zero, self.length)]
+            return code.resize(code.minimum(code.maximum(count, limits[0]), limits[1]), "i64")
+
+        if step and step.known == -1:
+            stop = failing = within_row(code.add(bare.base, 1))
+        elif step and step.known == 1:
+            stop = failing = self.length
+            start = within_row(code.sub(llvm.constant(step.type, 0), bare.base))
+            self.full_start = code.maximum(self.full_start, start)
+        else:
+            stop = code.select(self._linear.holds_everywhere(bare), self.length, zero)
+            failing = self.length if step else stop
+        is_exact = self._linear.holds_everywhere(*inequality.assumptions)
+        self.full_stop = code.minimum(self.full_stop, code.select(is_exact, stop, zero))
+        return code.select(is_exact, failing, self.length)
+
+
+def _conjuncts(mask: Element) -> list[Element]:
+    def is_conjunction(value: Value, point: Point) -> bool:
+        return is_lazy(value) and bool(value.op) and beneath_views((value, point))[0] is not value or _is_and(value)
+
+    return [element for element in reach([mask], is_conjunction) if not is_conjunction(*element)]
+
+
+def _is_and(value: Value) -> bool:
+    return bool(value.shape and value.op and value.op.name == "arith.andi")
+
+
+def _is_shallow(copy: Element) -> bool:
+    """Whether a copy is made from no other stored tile, which might be gone by now."""
+    value, point = copy
+    assert value.op
+    return not any(is_stored(each) for each, _ in reach(operand_elements(value.op, point)))
+
+
+def _masks_behind(copies: list[Element]) -> Iterator[Element]:
+    """The masks of the loads that filled stored tiles: beyond those, the tiles need not be read."""
+    for copy, point in copies:
+        if copy.op and _is_shallow((copy, point)):
+            for value, at in reach(operand_elements(copy.op, point)):
+                if is_lazy(value) and value.op and value.op.name == "load":
+                    mask = beneath_views((value.op.operands[2], at))
+                    if not any(each.op and each.op.name == "load" and each.shape for each, _ in reach([mask])):
+                        yield mask

@@ -1,0 +1,30 @@
+"""Merges equal ops, moves invariant ones out of loops, and removes what is never used."""
+
+from __future__ import annotations
+
+from hipsr_dsl.ir import mlir
+from hipsr_dsl.targets import Target
+
+_WITHOUT_EFFECTS = (
+    *("arith.", "math.", "gpu.block_id", "gpu.grid_dim", "memref.load", "memref.extract_aligned_pointer_as_index"),
+    *("vector.step", "vector.broadcast", "vector.shape_cast", "vector.transpose", "vector.extract"),
+    *("vector.gather", "vector.contract", "vector.multi_reduction"),
+    *("tile.reduce", "tile.scan", "tile.gather", "tile.view", "tile.log"),
+)
+
+
+def simplify(module: mlir.ir.Module, target: Target) -> None:
+    mlir.run_stock_passes(module, "cse,loop-invariant-code-motion,cse")
+    # Users come before what they use, so one sweep takes a whole dead chain.
+    _remove_unused(module.operation)
+
+
+def _remove_unused(parent: mlir.ir.Operation) -> None:
+    for region in parent.regions:
+        for block in region.blocks:
+            for view in reversed(list(block.operations)):
+                op = view.operation
+                if op.name.startswith(_WITHOUT_EFFECTS) and not any(True for result in op.results for _ in result.uses):
+                    op.erase()
+                else:
+                    _remove_unused(op)
