@@ -63,7 +63,11 @@ def _scalar_of(uniform: mlir.ir.Value) -> mlir.ir.Value:
 def _carry_distance(loop: mlir.ir.Operation, slot: int, steps: list[tuple[str, mlir.ir.Value]]) -> None:
     ir = mlir.ir
     body = loop.regions[0].blocks[0]
-    first, carried, terminator = loop.operands[_BOUNDS + slot], body.arguments[1 + slot], list(body.operations)[-1]
+    first, carried, terminator = (
+        loop.operands[_BOUNDS + slot],
+        body.arguments[1 + slot],
+        list(body.operations)[-1],
+    )
     element = first.type.element_type
     with loop.location:
         with ir.InsertionPoint(loop):

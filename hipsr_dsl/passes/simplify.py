@@ -6,7 +6,14 @@ from hipsr_dsl.ir import mlir
 from hipsr_dsl.targets import Target
 
 _WITHOUT_EFFECTS = (
-    *("arith.", "math.", "gpu.block_id", "gpu.grid_dim", "memref.load", "memref.extract_aligned_pointer_as_index"),
+    *(
+        "arith.",
+        "math.",
+        "gpu.block_id",
+        "gpu.grid_dim",
+        "memref.load",
+        "memref.extract_aligned_pointer_as_index",
+    ),
     *("vector.step", "vector.broadcast", "vector.shape_cast", "vector.transpose", "vector.extract"),
     *("vector.gather", "vector.contract", "vector.multi_reduction"),
     *("tile.reduce", "tile.scan", "tile.gather", "tile.view", "tile.log"),
@@ -24,7 +31,9 @@ def _remove_unused(parent: mlir.ir.Operation) -> None:
         for block in region.blocks:
             for view in reversed(list(block.operations)):
                 op = view.operation
-                if op.name.startswith(_WITHOUT_EFFECTS) and not any(True for result in op.results for _ in result.uses):
+                if op.name.startswith(_WITHOUT_EFFECTS) and not any(
+                    True for result in op.results for _ in result.uses
+                ):
                     op.erase()
                 else:
                     _remove_unused(op)

@@ -27,7 +27,14 @@ def emit_dot(frame: Frame, op: Op) -> None:
                     with code.count(0, whole_panels, blocking.columns) as column:
                         _emit_block(frame, op, [*corner, column], rows, blocking.columns, blocking.lanes)
                 if whole_panels < width:
-                    _emit_block(frame, op, [*corner, llvm.i64(whole_panels)], rows, width - whole_panels, blocking.lanes)
+                    _emit_block(
+                        frame,
+                        op,
+                        [*corner, llvm.i64(whole_panels)],
+                        rows,
+                        width - whole_panels,
+                        blocking.lanes,
+                    )
 
 
 def _emit_block(frame: Frame, op: Op, corner: list[llvm.Value], rows: int, columns: int, lanes: int) -> None:
@@ -51,7 +58,10 @@ def _emit_block(frame: Frame, op: Op, corner: list[llvm.Value], rows: int, colum
     with code.count(0, depth, unroll) as first:
         for k in (code.add(first, each) for each in range(unroll)):
             line = code.offset(panel, element, code.mul(k, frame.buffers[right].panel))
-            vectors = [code.load(llvm.vector_of(element, lanes), code.offset(line, element, start)) for start in starts]
+            vectors = [
+                code.load(llvm.vector_of(element, lanes), code.offset(line, element, start))
+                for start in starts
+            ]
             for row in row_indices:
                 factor = Evaluator(frame, dict(enumerate([*batch, row, k])))(left, whole(left.shape))
                 factor = code.splat(factor, lanes)

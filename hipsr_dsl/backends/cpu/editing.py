@@ -13,7 +13,9 @@ class Editor:
 
     def __init__(self, body: Block) -> None:
         self._body = body
-        self._after: dict[Op | Value, list[Op]] = defaultdict(list)  # A block's argument stands for its start.
+        self._after: dict[Op | Value, list[Op]] = defaultdict(
+            list
+        )  # A block's argument stands for its start.
         self._before: dict[Op | Block, list[Op]] = defaultdict(list)  # A block stands for its end.
 
     def __enter__(self) -> Editor:

@@ -31,9 +31,9 @@ class Evaluator:
 
     def __call__(self, value: Value, point: Point) -> llvm.Value:
         value, point = element = beneath_views((value, point))
-        if not value.shape:
-            return self.frame.scalars[value]
         if element not in self.known:
+            if not value.shape:
+                return self.frame.scalars[value]
             if value.op and is_lazy(value):
                 self.known[element] = self._compute(value.op, point)
             elif value.op and value.op.name == "copy" and self.recomputes(value, point):
@@ -75,7 +75,9 @@ class Evaluator:
                 first = code.resize(self.indices(point)[0], element)
                 if point[0].axis is None or point[0].axis != self.axis:
                     return first
-                return code.add(code.splat(first, self.lanes), llvm.constant_vector(element, range(self.lanes)))
+                return code.add(
+                    code.splat(first, self.lanes), llvm.constant_vector(element, range(self.lanes))
+                )
             case "load":
                 return self._load(op, point)
             case "gather":
@@ -116,5 +118,7 @@ class Evaluator:
             offsets = code.add(offsets, code.mul(computed, buffer.stride(point.index(COMPUTED))))
         offsets = code.select(self.in_tile, offsets, llvm.constant(offsets.type, 0))
         addresses = code.offset(frame.address(tile, indices), held_as(tile), offsets)
-        held = memory.load(frame, addresses, llvm.TRUE, llvm.poison(llvm.vector_of(held_as(tile), self.lanes)))
+        held = memory.load(
+            frame, addresses, llvm.TRUE, llvm.poison(llvm.vector_of(held_as(tile), self.lanes))
+        )
         return code.cast("trunc", held, llvm_element(tile.type.element))

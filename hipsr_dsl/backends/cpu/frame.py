@@ -41,7 +41,9 @@ class Frame:
         spread = [self.code.splat(operand, lanes) for operand in operands]
         return lower_elementwise(self.code, op, spread, self.options.enable_fp_fusion)
 
-    def combine(self, combiner: Block, left: Sequence[llvm.Value], right: Sequence[llvm.Value]) -> list[llvm.Value]:
+    def combine(
+        self, combiner: Block, left: Sequence[llvm.Value], right: Sequence[llvm.Value]
+    ) -> list[llvm.Value]:
         """Apply the region of a reduction or a scan, lane by lane."""
         values = dict(zip(combiner.arguments, [*left, *right], strict=True))
 
@@ -62,7 +64,9 @@ class Frame:
 
     def read(self, tile: Value, indices: Sequence[llvm.Value], lanes: int = 1) -> llvm.Value:
         """Consecutive elements of a stored tile, along its inner axis."""
-        held = self.code.load(llvm.vector_of(held_as(tile), lanes), self.address(tile, indices), tile.type.itemsize)
+        held = self.code.load(
+            llvm.vector_of(held_as(tile), lanes), self.address(tile, indices), tile.type.itemsize
+        )
         return self.code.cast("trunc", held, llvm_element(tile.type.element))
 
     def write(

@@ -30,8 +30,8 @@ class Nest:
         return cls(shape, op.attributes["along"], [op], reads, loads + [op] * (op.name in ACCESSES))
 
     @property
-    def results(self) -> set[Value]:
-        return {result for op in self.ops for result in op.results}
+    def results(self) -> list[Value]:
+        return [result for op in self.ops for result in op.results]
 
     @property
     def is_atomic(self) -> bool:
@@ -87,18 +87,22 @@ class Schedule:
 
     def _can_precede(self, op: Op, nest: Nest) -> bool:
         """Whether `op` is scalar work that can move above the nest, leaving it open."""
-        if op.blocks or any(operand.shape for operand in op.operands) or nest.results.intersection(op.operands):
+        if op.blocks or any(operand.shape for operand in op.operands) or set(nest.results) & set(op.operands):
             return False
         if op.name.startswith("atomic") or op.name == "barrier":  # These order memory for other programs.
             return False
-        return op.name not in ACCESSES or not any(self._aliasing.conflict(op, other) for other in nest.accesses)
+        return op.name not in ACCESSES or not any(
+            self._aliasing.conflict(op, other) for other in nest.accesses
+        )
 
     def _can_join(self, nest: Nest, addition: Nest) -> bool:
         if (nest.shape, nest.axis) != (addition.shape, addition.axis) or len(nest.ops) >= _MAX_FUSED:
             return False
         if nest.is_atomic or addition.is_atomic:
             return False
-        if any(self._aliasing.conflict(first, second) for first in nest.accesses for second in addition.accesses):
+        if any(
+            self._aliasing.conflict(first, second) for first in nest.accesses for second in addition.accesses
+        ):
             return False
         here = whole(nest.shape)
         written = {self.owner(result) for result in nest.results}

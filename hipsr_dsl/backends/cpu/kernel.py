@@ -32,7 +32,9 @@ _LOG = "@hipsr_log = global [65536 x i64] zeroinitializer"
 _TILE_OPS = {"dot": emit_dot, "scan": emit_scan, "turn": emit_turn}
 
 
-def write_kernel(program: Program, schedule: Schedule, scratch: Scratch, target: CpuTarget, options: Options) -> str:
+def write_kernel(
+    program: Program, schedule: Schedule, scratch: Scratch, target: CpuTarget, options: Options
+) -> str:
     """LLVM text for a function that runs the programs from `first` up to `last`, x fastest."""
     module, bits = llvm.Module(), target.vector_bytes * 8
     attributes = f'nounwind "no-builtins" "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
@@ -46,10 +48,16 @@ def write_kernel(program: Program, schedule: Schedule, scratch: Scratch, target:
 
     sizes = [code.cast("zext", code.load("i32", code.offset(grid, "i32", axis)), "i64") for axis in range(3)]
     row = code.binary("udiv", first, sizes[0])
-    start = [code.binary("urem", first, sizes[0]), code.binary("urem", row, sizes[1]), code.binary("udiv", row, sizes[1])]
+    start = [
+        code.binary("urem", first, sizes[0]),
+        code.binary("urem", row, sizes[1]),
+        code.binary("udiv", row, sizes[1]),
+    ]
     ids = [code.variable(each) for each in start]
     with code.count(first, last):
-        _Writer(frame, schedule, {"program_id": [each.get() for each in ids], "num_programs": sizes}).block(program.body)
+        _Writer(frame, schedule, {"program_id": [each.get() for each in ids], "num_programs": sizes}).block(
+            program.body
+        )
         carry = llvm.TRUE
         for program_id, size in zip(ids, sizes, strict=True):
             advanced = code.add(program_id.get(), code.cast("zext", carry, "i64"))

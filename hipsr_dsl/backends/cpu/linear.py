@@ -10,7 +10,15 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from hipsr_dsl.backends.cpu.points import Element, Point, Variation, beneath_views, is_lazy, operand_elements, whole
+from hipsr_dsl.backends.cpu.points import (
+    Element,
+    Point,
+    Variation,
+    beneath_views,
+    is_lazy,
+    operand_elements,
+    whole,
+)
 from hipsr_dsl.backends.llvm import builder as llvm
 from hipsr_dsl.backends.llvm.elementwise import element_constant, llvm_element
 from hipsr_dsl.ir.program import Op, Value
@@ -104,7 +112,9 @@ class Linearizer:
             case "arith.shli":
                 return _each_term(left, lambda term: code.binary("shl", term, right.base))
             case "arith.minsi" | "arith.maxsi":
-                return _assuming(left, self._compare("sle" if op.name == "arith.minsi" else "sge", left, right))
+                return _assuming(
+                    left, self._compare("sle" if op.name == "arith.minsi" else "sge", left, right)
+                )
         # A remainder rises with its dividend until it wraps.
         divisor = code.maximum(right.base, llvm.constant(element, 1))
         remainder = left._replace(base=code.binary("srem", left.base, divisor))
@@ -126,7 +136,9 @@ class Linearizer:
             axis: self.code.binary(opcode, left.steps.get(axis, zero), right.steps.get(axis, zero))
             for axis in {**left.steps, **right.steps}
         }
-        assumptions = left.assumptions + tuple(each for each in right.assumptions if each not in left.assumptions)
+        assumptions = left.assumptions + tuple(
+            each for each in right.assumptions if each not in left.assumptions
+        )
         return Linear(self.code.binary(opcode, left.base, right.base), steps, assumptions)
 
     def _compare(self, predicate: str, left: Linear, right: Linear) -> Linear:
@@ -156,12 +168,15 @@ class Linearizer:
 
 
 _DERIVABLE = {
-    f"arith.{name}" for name in ("addi", "subi", "muli", "shli", "trunci", "extsi", "extui", "minsi", "maxsi", "remsi")
+    f"arith.{name}"
+    for name in ("addi", "subi", "muli", "shli", "trunci", "extsi", "extui", "minsi", "maxsi", "remsi")
 }
 
 
 def _each_term(form: Linear, change: Callable[[llvm.Value], llvm.Value]) -> Linear:
-    return Linear(change(form.base), {axis: change(step) for axis, step in form.steps.items()}, form.assumptions)
+    return Linear(
+        change(form.base), {axis: change(step) for axis, step in form.steps.items()}, form.assumptions
+    )
 
 
 def _like(form: Linear, number: int) -> Linear:
@@ -178,7 +193,9 @@ def is_contiguous(form: Linear | None, axis: int) -> bool:
 
 def contiguous_axis(offsets: Value) -> int | None:
     """The axis along which `offsets` is expected to rise by one, before any code is written."""
-    axes = (axis for axis in reversed(range(len(offsets.shape))) if is_contiguous(form_along(offsets, axis), axis))
+    axes = (
+        axis for axis in reversed(range(len(offsets.shape))) if is_contiguous(form_along(offsets, axis), axis)
+    )
     return next(axes, None)
 
 

@@ -89,7 +89,9 @@ def atomic(frame: Frame, op: Op, operands: Sequence[llvm.Value]) -> llvm.Value:
         elif element == "bf16" and op.attributes["kind"] != "xchg":
             old.set(_update_bfloat(code, op.attributes["kind"], address, values[0], ordering))
         else:
-            old.set(code.emit(old.type, f"atomicrmw {op.attributes['kind']} {address}, {values[0]} {ordering}"))
+            old.set(
+                code.emit(old.type, f"atomicrmw {op.attributes['kind']} {address}, {values[0]} {ordering}")
+            )
     return old.get()
 
 
@@ -105,13 +107,19 @@ def _compare_and_swap(
     return code.bitcast(old, new.type), code.emit("i1", f"extractvalue {pair}, 1")
 
 
-def _update_bfloat(code: llvm.Function, kind: str, address: llvm.Value, value: llvm.Value, ordering: str) -> llvm.Value:
+def _update_bfloat(
+    code: llvm.Function, kind: str, address: llvm.Value, value: llvm.Value, ordering: str
+) -> llvm.Value:
     """LLVM's own bf16 atomics call a rounding routine that older C runtimes lack."""
     old = code.variable(code.emit("i16", f"load atomic i16, {address} monotonic, align 2"))
     with code.loop() as continue_while:
         expected = old.get()
         left, right = widen_bfloat(code, expected), widen_bfloat(code, value)
-        result = code.binary(kind, left, right) if kind == "fadd" else code.intrinsic(f"{kind[1:]}num", left, right)
+        result = (
+            code.binary(kind, left, right)
+            if kind == "fadd"
+            else code.intrinsic(f"{kind[1:]}num", left, right)
+        )
         found, replaced = _compare_and_swap(code, address, expected, round_to_bfloat(code, result), ordering)
         old.set(found)
         continue_while(code.binary("xor", replaced, llvm.TRUE))

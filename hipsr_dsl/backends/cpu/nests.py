@@ -31,12 +31,18 @@ def emit_nest(frame: Frame, nest: Nest) -> None:
 def _choose_lanes(frame: Frame, nest: Nest) -> tuple[int, int]:
     """The vector length for the edges of a row, and for its full zone."""
     length = nest.shape[nest.axis]
-    values = [value for value, _ in reach(element for op in nest.ops for element in inputs(op)) if value.shape]
-    native = frame.native_lanes(max((value.type.itemsize for value in values if value.type.is_float), default=4))
+    values = [
+        value for value, _ in reach(element for op in nest.ops for element in inputs(op)) if value.shape
+    ]
+    native = frame.native_lanes(
+        max((value.type.itemsize for value in values if value.type.is_float), default=4)
+    )
     if any(op.name == "reduce" and "identity" not in op.attributes for op in nest.ops):
         return (math.gcd(native, length),) * 2  # With no identity to pad with, every lane must count.
     narrow = min(native, 1 << (length - 1).bit_length())
-    arithmetic = sum(value.type.is_float and value.op is not None and value.op.is_elementwise for value in values)
+    arithmetic = sum(
+        value.type.is_float and value.op is not None and value.op.is_elementwise for value in values
+    )
     unroll = _UNROLL if arithmetic <= _LONGEST_UNROLLED_BODY else 1
     return narrow, max(narrow, min(native * unroll, 1 << length.bit_length() - 1))
 
@@ -81,7 +87,9 @@ class _RowLoops:
     def emit_dead_zone(self) -> None:
         code, row, start = self.code, self.row, self.counter.get()
         settled = [
-            op for op, reduction in self.reductions.items() if reduction.can_repeat and row.settles(*inputs(op)[0])
+            op
+            for op, reduction in self.reductions.items()
+            if reduction.can_repeat and row.settles(*inputs(op)[0])
         ]
         with code.when(code.compare("slt", start, row.length)):
             evaluate = row.dead(start, 1)
@@ -101,14 +109,18 @@ class _RowLoops:
             elif op.name == "reduce":
                 reduce_across_rows(op, evaluate)
             elif op.name == "copy":
-                values = evaluate.vector(op.result, point)  # Even if unwritten: a later op may change its source.
+                values = evaluate.vector(
+                    op.result, point
+                )  # Even if unwritten: a later op may change its source.
                 if op.result in frame.buffers:
                     frame.write(op.result, evaluate.indices(point), values, evaluate.in_tile)
             elif (mask := evaluate(op.operands[2], point)).known != 0:
                 values = evaluate.vector(op.operands[3], point)
                 address = evaluate.address(op, point, llvm_element(op.operands[3].type.element))
                 memory.store(frame, address, evaluate.active(mask), values)
-        self.counter.set(self.code.binary("add", evaluate.counters[self.nest.axis], evaluate.lanes, "nsw nuw"))
+        self.counter.set(
+            self.code.binary("add", evaluate.counters[self.nest.axis], evaluate.lanes, "nsw nuw")
+        )
 
 
 def _emit_atomic(frame: Frame, nest: Nest) -> None:

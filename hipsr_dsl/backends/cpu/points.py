@@ -75,7 +75,9 @@ def operand_elements(op: Op, point: Point) -> list[Element]:
             kept = (point[axis] for axis in long_axes(op.result.shape))
             mapped = tuple(next(kept) if extent > 1 else ORIGIN for extent in source.shape)
         case _:
-            mapped = tuple(COMPUTED if axis == op.attributes["axis"] else each for axis, each in enumerate(point))
+            mapped = tuple(
+                COMPUTED if axis == op.attributes["axis"] else each for axis, each in enumerate(point)
+            )
     mapped = tuple(each if extent > 1 else ORIGIN for each, extent in zip(mapped, source.shape, strict=True))
     return [(source, mapped), *((index, point) for index in op.operands[1:])]
 

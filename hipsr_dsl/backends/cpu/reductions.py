@@ -19,7 +19,9 @@ class RowReduction:
         self.frame, self.op = frame, op
         start = op.attributes.get("identity", 0)
         self.accumulators = {
-            lanes: [frame.code.variable(element_constant(each.type.element, start, lanes)) for each in op.results]
+            lanes: [
+                frame.code.variable(element_constant(each.type.element, start, lanes)) for each in op.results
+            ]
             for lanes in sorted({*vector_lengths, *([1] if self.can_repeat else [])}, reverse=True)
         }
 
@@ -51,7 +53,9 @@ class RowReduction:
         lanes = max(self.accumulators)
         totals = [accumulator.get() for accumulator in self.accumulators[lanes]]
         while lanes := lanes // 2:
-            halves = ([code.shuffle(total, range(start, start + lanes)) for total in totals] for start in (0, lanes))
+            halves = (
+                [code.shuffle(total, range(start, start + lanes)) for total in totals] for start in (0, lanes)
+            )
             totals = frame.combine(combiner, *halves)
             if lanes in self.accumulators:
                 totals = frame.combine(combiner, totals, [each.get() for each in self.accumulators[lanes]])
@@ -66,7 +70,9 @@ def reduce_across_rows(op: Op, evaluate: Evaluator) -> None:
     """One vector of a reduction across the vectors, which accumulates in its result."""
     frame, indices = evaluate.frame, evaluate.indices(_result_point(op))
     values = [evaluate.vector(*element) for element in inputs(op)]
-    combined = frame.combine(op.blocks[0], [frame.read(each, indices, evaluate.lanes) for each in op.results], values)
+    combined = frame.combine(
+        op.blocks[0], [frame.read(each, indices, evaluate.lanes) for each in op.results], values
+    )
     for result, total in zip(op.results, _unless_first(op, evaluate, combined, values), strict=True):
         frame.write(result, indices, total, evaluate.in_tile)
 
@@ -76,7 +82,9 @@ def _result_point(op: Op) -> Point:
     return point[:axis] + point[axis + 1 :]
 
 
-def _unless_first(op: Op, evaluate: Evaluator, combined: list[llvm.Value], first: list[llvm.Value]) -> list[llvm.Value]:
+def _unless_first(
+    op: Op, evaluate: Evaluator, combined: list[llvm.Value], first: list[llvm.Value]
+) -> list[llvm.Value]:
     code = evaluate.frame.code
     is_first = code.compare("eq", evaluate.counters[op.attributes["axis"]], 0)
     return [code.select(is_first, *pair) for pair in zip(first, combined, strict=True)]

@@ -13,6 +13,7 @@ from hipsr_dsl.backends.cpu.frame import Frame
 from hipsr_dsl.backends.cpu.fusing import Nest
 from hipsr_dsl.backends.cpu.linear import Linear, Linearizer, is_contiguous
 from hipsr_dsl.backends.cpu.points import (
+    VIEWS,
     Element,
     Point,
     beneath_views,
@@ -46,7 +47,9 @@ class Row:
         accesses = [(op, whole(nest.shape)) for op in nest.ops if op.name == "store"]
         roots = [element for op in nest.ops for element in inputs(op)]
         earlier_copies = []
-        for value, point in reach(roots, lambda value, point: is_lazy(value) and self._linear.varies(value, point)):
+        for value, point in reach(
+            roots, lambda value, point: is_lazy(value) and self._linear.varies(value, point)
+        ):
             if not self._linear.varies(value, point):
                 self.uniform(value, point)  # Here, before the vector loops.
             elif value.op and value.op.name == "load":
@@ -108,7 +111,9 @@ class Row:
         in_tile: llvm.Value,
     ) -> Evaluator:
         counters, known = {**self.counters, self.nest.axis: counter}, {**self.uniform.known, **masks}
-        return Evaluator(self.frame, counters, self.nest.axis, lanes, known, starts, in_tile, self.uniform.recomputes)
+        return Evaluator(
+            self.frame, counters, self.nest.axis, lanes, known, starts, in_tile, self.uniform.recomputes
+        )
 
     def _in_tile(self, counter: llvm.Value, lanes: int) -> llvm.Value:
         if self.nest.shape[self.nest.axis] % lanes == 0:
@@ -121,7 +126,9 @@ class Row:
         base, offsets, _, data = access.operands
         form = self._linear.form(offsets, point)
         if form and is_contiguous(form, self.nest.axis):
-            start = self.frame.code.offset(self.frame.scalars[base], llvm_element(data.type.element), form.base)
+            start = self.frame.code.offset(
+                self.frame.scalars[base], llvm_element(data.type.element), form.base
+            )
             self.starts_when_full[access, point] = start
             if not form.assumptions:
                 self._starts_always[access, point] = start
@@ -172,13 +179,9 @@ class Row:
 
 def _conjuncts(mask: Element) -> list[Element]:
     def is_conjunction(value: Value, point: Point) -> bool:
-        return is_lazy(value) and bool(value.op) and beneath_views((value, point))[0] is not value or _is_and(value)
+        return bool(value.shape and value.op and (value.op.name in VIEWS or value.op.name == "arith.andi"))
 
     return [element for element in reach([mask], is_conjunction) if not is_conjunction(*element)]
-
-
-def _is_and(value: Value) -> bool:
-    return bool(value.shape and value.op and value.op.name == "arith.andi")
 
 
 def _is_shallow(copy: Element) -> bool:
@@ -195,5 +198,7 @@ def _masks_behind(copies: list[Element]) -> Iterator[Element]:
             for value, at in reach(operand_elements(copy.op, point)):
                 if is_lazy(value) and value.op and value.op.name == "load":
                     mask = beneath_views((value.op.operands[2], at))
-                    if not any(each.op and each.op.name == "load" and each.shape for each, _ in reach([mask])):
+                    if not any(
+                        each.op and each.op.name == "load" and each.shape for each, _ in reach([mask])
+                    ):
                         yield mask

@@ -31,7 +31,9 @@ def emit_scan(frame: Frame, op: Op) -> None:
             for result, carry, alone, after in zip(op.results, carries, values, combined, strict=True):
                 total = code.select(is_first, alone, after)
                 frame.write(result, [counters[each] for each in range(len(shape))], total)
-                carry.set(code.shuffle(total, [0 if reverse else lanes - 1] * lanes) if axis == inner else total)
+                carry.set(
+                    code.shuffle(total, [0 if reverse else lanes - 1] * lanes) if axis == inner else total
+                )
 
 
 def _scan_lanes(frame: Frame, op: Op, values: list[llvm.Value], reverse: bool) -> list[llvm.Value]:

@@ -15,6 +15,7 @@ from hipsr_dsl.backends.cpu.editing import Editor
 from hipsr_dsl.backends.cpu.linear import contiguous_axis, form_along, is_contiguous
 from hipsr_dsl.backends.cpu.points import (
     VIEWS,
+    Element,
     beneath_views,
     inputs,
     is_lazy,
@@ -29,10 +30,24 @@ from hipsr_dsl.ir.program import Block, Op, Program, Type, Value
 from hipsr_dsl.targets import CpuTarget
 
 _WORTH_STORING = 4  # Vector instructions. Anything cheaper is computed again by each of its users.
-_MAX_LAZY_DEPTH = 64  # Bounds the recursion of everything that follows lazy operands.
+_MAX_LAZY_DEPTH = 48  # Bounds the recursion of everything that follows lazy operands.
+_SIMPLE_ADDEND_OPS = 8
 _INDEX_ARITHMETIC = {
     f"arith.{name}"
-    for name in ("addi", "subi", "muli", "remsi", "minsi", "maxsi", "extsi", "extui", "trunci", "cmpi", "andi", "select")
+    for name in (
+        "addi",
+        "subi",
+        "muli",
+        "remsi",
+        "minsi",
+        "maxsi",
+        "extsi",
+        "extui",
+        "trunci",
+        "cmpi",
+        "andi",
+        "select",
+    )
 }
 _COSTS = {"arith.divf": 6, "arith.remf": 50, "math.sqrt": 8, "gather": 8}
 _COSTS |= {f"arith.{name}": 30 for name in ("divsi", "divui", "remui")}
@@ -60,11 +75,15 @@ def store_required(program: Program, target: CpuTarget) -> None:
                 case "dot":
                     _store_dot_operands(editor, op, target)
                 case "reinterpret":
-                    op.operands[0] = editor.after(op.operands[0], "copy", axis=last_long_axis(op.operands[0].shape))
+                    op.operands[0] = editor.after(
+                        op.operands[0], "copy", axis=last_long_axis(op.operands[0].shape)
+                    )
                 case "gather" | "scan":
                     for index, operand in enumerate(op.operands[: len(op.results)]):
                         if is_lazy(operand):
-                            op.operands[index] = editor.after(operand, "copy", axis=last_long_axis(operand.shape))
+                            op.operands[index] = editor.after(
+                                operand, "copy", axis=last_long_axis(operand.shape)
+                            )
                 case "if":
                     for block in op.blocks:
                         _hand_over(editor, block, block.yields, op.results)
@@ -89,6 +108,10 @@ def _store_dot_operands(editor: Editor, dot: Op, target: CpuTarget) -> None:
     )
     if not is_stored(beneath_views((left, whole(left.shape)))[0]):
         left = editor.after(left, "copy")
+    # The addend is computed anew for each register of each micro-kernel, so it has to be simple.
+    work = [value.op for value, _ in reach(inputs(dot)[2:]) if is_lazy(value) and value.op]
+    if len(work) > _SIMPLE_ADDEND_OPS or any(op.name == "load" for op in work):
+        dot.operands[2] = editor.after(dot.operands[2], "copy", axis=last_long_axis(result.shape))
     panel = choose_blocking(result, target).columns
     dot.operands[:2] = left, editor.after(right, "copy", axis=len(right.shape) - 1, panel=panel)
 
@@ -111,7 +134,9 @@ def _store_next_iteration(editor: Editor, body: Block) -> None:
             continue
         axis = last_long_axis(value.shape)
         body.yields[slot] = (
-            editor.after(value, "copy", axis=axis) if is_local else editor.before(body, value, "copy", axis=axis)
+            editor.after(value, "copy", axis=axis)
+            if is_local
+            else editor.before(body, value, "copy", axis=axis)
         )
 
 
@@ -124,7 +149,10 @@ def store_expensive(program: Program, target: CpuTarget) -> None:
         """Also drops the candidates that are cheap once those before them are stored."""
         costs: dict[Value, int] = {}
         for op in lazy:
-            operands = (1 if is_stored(each) or each in candidates else costs.get(each, 0) for each in set(op.operands))
+            operands = (
+                1 if is_stored(each) or each in candidates else costs.get(each, 0)
+                for each in set(op.operands)
+            )
             costs[op.result] = min(own[op.result] + sum(operands), 1000)
             if costs[op.result] < _WORTH_STORING:
                 candidates.discard(op.result)
@@ -142,7 +170,9 @@ def store_expensive(program: Program, target: CpuTarget) -> None:
                 chosen.add(value)
             else:
                 nests = users[value]
-                repeats = value in repeated or op.name == "broadcast" and value.type.size > op.operands[0].type.size
+                repeats = (
+                    value in repeated or op.name == "broadcast" and value.type.size > op.operands[0].type.size
+                )
         for operand in op.operands if nests else ():
             users[operand] |= nests
             if repeats or operand.op and depths[operand.op] < depths[op]:
@@ -209,7 +239,9 @@ def _updates_in_place(load: Op, store: Op) -> bool:
     return form is not None and is_contiguous(form, axes[0]) and not form.assumptions
 
 
-def all_inputs(op: Op) -> list[tuple[Value, tuple]]:
+def all_inputs(op: Op) -> list[Element]:
     """What an op reads, and what the ops nested in it do."""
     ops = [op, *(nested for block in op.blocks for nested in block.walk())]
-    return [element for each in ops if not (each.results and is_lazy(each.results[0])) for element in inputs(each)]
+    return [
+        element for each in ops if not (each.results and is_lazy(each.results[0])) for element in inputs(each)
+    ]

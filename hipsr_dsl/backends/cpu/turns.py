@@ -18,14 +18,20 @@ def emit_turn(frame: Frame, op: Op) -> None:
     code, tile = frame.code, op.result
     along, across = op.attributes["along"], op.attributes["across"]
     side = math.gcd(frame.native_lanes(tile.type.itemsize), tile.shape[along], tile.shape[across])
-    squares = [extent // side if axis in (along, across) else extent for axis, extent in enumerate(tile.shape)]
+    squares = [
+        extent // side if axis in (along, across) else extent for axis, extent in enumerate(tile.shape)
+    ]
     with frame.loops(squares, range(len(squares))) as counters:
-        corner = {axis: code.mul(count, side if axis in (along, across) else 1) for axis, count in counters.items()}
+        corner = {
+            axis: code.mul(count, side if axis in (along, across) else 1) for axis, count in counters.items()
+        }
 
         def moved(axis: int, distance: int) -> dict[int, llvm.Value]:
             return {**corner, axis: code.add(corner[axis], distance)}
 
-        rows = [Evaluator(frame, moved(along, row), across, side).vector(*inputs(op)[0]) for row in range(side)]
+        rows = [
+            Evaluator(frame, moved(along, row), across, side).vector(*inputs(op)[0]) for row in range(side)
+        ]
         for column, values in enumerate(transpose_square(code, rows)):
             frame.write(tile, list(moved(across, column).values()), values)
 
@@ -40,10 +46,15 @@ def transpose_square(code: llvm.Function, rows: list[llvm.Value]) -> list[llvm.V
             for half in (0, group // 2)
         ]
         firsts = [start + row for start in range(0, side, group) for row in range(group // 2)]
-        rows = [code.shuffle(rows[first], pick, rows[first + group // 2]) for first in firsts for pick in picks]
+        rows = [
+            code.shuffle(rows[first], pick, rows[first + group // 2]) for first in firsts for pick in picks
+        ]
     while group < side:
         low = [lane + side - group if lane & group else lane for lane in range(side)]
         high = [lane + group for lane in low]
-        rows = [code.shuffle(rows[row & ~group], high if row & group else low, rows[row | group]) for row in range(side)]
+        rows = [
+            code.shuffle(rows[row & ~group], high if row & group else low, rows[row | group])
+            for row in range(side)
+        ]
         group *= 2
     return rows

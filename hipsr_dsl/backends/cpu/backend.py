@@ -1,0 +1,45 @@
+"""The CPU back end's stages, in order."""
+
+from __future__ import annotations
+
+from hipsr_dsl.backends.cpu import storing
+from hipsr_dsl.backends.cpu.fusing import Schedule
+from hipsr_dsl.backends.cpu.in_place import update_in_place
+from hipsr_dsl.backends.cpu.kernel import write_kernel
+from hipsr_dsl.backends.cpu.orienting import orient
+from hipsr_dsl.backends.cpu.scratch import Scratch
+from hipsr_dsl.backends.llvm import toolchain
+from hipsr_dsl.backends.output import Output
+from hipsr_dsl.ir.program import Program
+from hipsr_dsl.passes.advance_pointers import advance_pointers
+from hipsr_dsl.passes.math_expansion import expand_math
+from hipsr_dsl.passes.narrow_floats import promote_narrow_floats
+from hipsr_dsl.passes.simplify import simplify
+from hipsr_dsl.signature import Options
+from hipsr_dsl.targets import CpuTarget
+
+PIPELINE = [advance_pointers, promote_narrow_floats, expand_math, simplify]
+
+_PLANNING = [
+    storing.bound_depth,
+    storing.store_required,
+    storing.store_expensive,
+    storing.store_overwritten_loads,
+    orient,
+    update_in_place,
+]
+
+
+def generate(program: Program, target: CpuTarget, options: Options) -> Output:
+    for plan in _PLANNING:
+        plan(program, target)
+    schedule = Schedule(program)
+    scratch = Scratch(program, schedule)
+    machine = toolchain.cpu_machine(target)
+    module = toolchain.optimise(write_kernel(program, schedule, scratch, target, options), machine)
+    text = str(module)
+    return Output(toolchain.shared_object(module, machine), text, {"scratch_bytes": scratch.size_bytes})
+
+
+def assembly(llvm_text: str, target: CpuTarget) -> str:
+    return toolchain.assembly(llvm_text, toolchain.cpu_machine(target))
