@@ -15,7 +15,7 @@ from hipsr_dsl.ir.verifier import verify
 from hipsr_dsl.passes.pipeline import run_pipeline
 from hipsr_dsl.signature import Options, Signature, TensorSpec
 from hipsr_dsl.source import DeviceFunction
-from hipsr_dsl.targets import CpuTarget, Target
+from hipsr_dsl.targets import CpuTarget, Target, host_cpu
 
 
 def compile_function(
@@ -55,6 +55,13 @@ def compile_module(module: mlir.ir.Module, target: Target, options: Options) -> 
 def assembly(llvm_text: str, target: Target) -> str:
     """The assembly of an artifact's "llvm" stage. It is made on request, which halves compile time."""
     return _backend(target).assembly(llvm_text, target)
+
+
+def simulation(artifact: Artifact) -> Artifact:
+    """A GPU kernel with a binary for this machine, which `runtime.simulator` runs."""
+    from hipsr_dsl.backends.simulator.build import build_simulation
+
+    return build_simulation(artifact, host_cpu())
 
 
 def _backend(target: Target) -> ModuleType:

@@ -53,3 +53,15 @@ class OutOfResources(CompileError):
     """A kernel needs more of something, such as LDS, than its target has. Smaller tiles may fit."""
 
     __module__ = "hipsr_dsl"
+
+
+class SimulationError(HipsrError):
+    """The wave simulator cannot run a kernel, or has caught it doing what a GPU leaves undefined."""
+
+    __module__ = "hipsr_dsl"
+
+
+class DeviceError(HipsrError):
+    """There is no GPU runtime or no GPU, or the runtime has refused a call."""
+
+    __module__ = "hipsr_dsl"

@@ -19,6 +19,7 @@ class Machine(NamedTuple):
     triple: str
     processor: str
     features: str = ""
+    level: int = 2  # How hard code generation works.
 
 
 def cpu_machine(target: CpuTarget) -> Machine:
@@ -54,11 +55,20 @@ def assembly(text: str, machine: Machine) -> str:
 
 def shared_object(module: llvm.ModuleRef, machine: Machine) -> bytes:
     """Generate code and link it. Code generation changes `module`, so take its text first."""
+    return link(object_code(module, machine))
+
+
+def object_code(module: llvm.ModuleRef, machine: Machine) -> bytes:
+    return _target_machine(machine).emit_object(module)
+
+
+def link(*objects: bytes) -> bytes:
     with tempfile.TemporaryDirectory(prefix="hipsr-") as directory:
-        unlinked = Path(directory, "kernel.o")
-        unlinked.write_bytes(_target_machine(machine).emit_object(module))
+        paths = [Path(directory, f"{index}.o") for index in range(len(objects))]
+        for path, code in zip(paths, objects, strict=True):
+            path.write_bytes(code)
         flags = ["-flavor", "gnu", "-shared", "-Bsymbolic", "--threads=1", "-o", "-"]
-        linked = subprocess.run([mlir.linker_path(), *flags, unlinked], capture_output=True)
+        linked = subprocess.run([mlir.linker_path(), *flags, *paths], capture_output=True)
     if linked.returncode:
         raise CompileError(f"linking failed: {linked.stderr.decode(errors='replace').strip()}")
     return linked.stdout
@@ -68,6 +78,7 @@ def shared_object(module: llvm.ModuleRef, machine: Machine) -> bytes:
 def _target_machine(machine: Machine) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
     return llvm.Target.from_triple(machine.triple).create_target_machine(
-        machine.processor, machine.features, opt=2, reloc="pic", codemodel="small"
+        machine.processor, machine.features, opt=machine.level, reloc="pic", codemodel="small"
     )

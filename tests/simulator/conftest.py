@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+
+from hipsr_dsl.artifact import Artifact, Parameter
+from hipsr_dsl.backends.llvm import toolchain
+from hipsr_dsl.backends.simulator.build import build_simulation
+from hipsr_dsl.runtime.simulator import SimulatedKernel
+from hipsr_dsl.targets import find_target, host_cpu
+
+AMD_KERNEL = """
+@lds = internal addrspace(3) global [4096 x i8] poison, align 16
+define amdgpu_kernel void @k({parameters}) {{
+start:
+  %t = call i32 @llvm.amdgcn.workitem.id.x()
+  %program = call i32 @llvm.amdgcn.workgroup.id.x()
+{body}
+  ret void
+}}
+"""
+
+
+@pytest.fixture
+def simulate():
+    """Runs a body written in LLVM, in which %t is the thread and each array is a pointer of its name."""
+
+    def run(target, body, waves=1, grid=(1, 1, 1), **arrays):
+        pointers = ", ".join(f"ptr addrspace(1) %{name}" for name in arrays)
+        machine = toolchain.Machine("amdgcn-amd-amdhsa", target)
+        text = str(toolchain.parse(AMD_KERNEL.format(parameters=pointers, body=body), machine))
+        parameters = tuple(Parameter(name, "int32", True, "inout") for name in arrays)
+        resources = {"threads": waves * find_target(target).wave_size}
+        artifact = Artifact("k", "k", target, parameters, b"", {"llvm": text}, resources)
+        kernel = SimulatedKernel(build_simulation(artifact, host_cpu()))
+        kernel.launch(grid, [array.ctypes.data for array in arrays.values()])
+
+    return run
+
+
+@pytest.fixture
+def evaluate(simulate):
+    """Gives each thread's i32 %result."""
+
+    def run(target, body, waves=1, **arrays):
+        out = np.full(waves * find_target(target).wave_size, 12345, np.int32)
+        store = """
+            %slot = getelementptr i32, ptr addrspace(1) %out, i32 %t
+            store i32 %result, ptr addrspace(1) %slot"""
+        simulate(target, body + store, waves, out=out, **arrays)
+        return out.tolist()
+
+    return run
