@@ -65,3 +65,9 @@ class DeviceError(HipsrError):
     """There is no GPU runtime or no GPU, or the runtime has refused a call."""
 
     __module__ = "hipsr_dsl"
+
+
+class CacheWarning(RuntimeWarning):
+    """The cache could not be read or written. The kernel runs all the same."""
+
+    __module__ = "hipsr_dsl"

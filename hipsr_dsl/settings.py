@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 
 from hipsr_dsl.errors import HipsrError
 
 MAX_THREADS = 1024
+READ_AT_EACH_LAUNCH = ("HIPSR_TARGET", "HIPSR_CHECK", "HIPSR_NUM_THREADS")
 
 
 def cache_directory() -> Path:
@@ -16,6 +18,17 @@ def cache_directory() -> Path:
     import platformdirs
 
     return platformdirs.user_cache_path("hipsr-dsl")
+
+
+def cache_size_limit() -> int:
+    return parse_size(os.environ.get("HIPSR_CACHE_SIZE") or "1G", "HIPSR_CACHE_SIZE")
+
+
+def parse_size(text: str, what: str) -> int:
+    """The bytes in a size such as 4096, 500M or 1.5GiB."""
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])I?)?B?", text.strip().upper())):
+        raise HipsrError(f"{what} must be a size such as 500M or 2G, not {text!r}")
+    return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
 
 
 def host_target_name() -> str:

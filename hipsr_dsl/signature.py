@@ -21,6 +21,7 @@ class TensorSpec:
 class ScalarSpec:
     dtype: dtype
     divisible: bool = False  # By 16.
+    nonzero: bool = False  # Recorded only for a divisible one.
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,21 @@ class TupleSpec:
     """Item `i` of a tuple `t` is passed as an argument named `t.i`."""
 
     items: tuple[ArgumentSpec, ...]
+    fields: tuple[str, ...] = ()  # Those of a named tuple.
 
 
 ArgumentSpec = TensorSpec | ScalarSpec | ConstantSpec | TupleSpec
 Signature = Mapping[str, ArgumentSpec]  # In the order of the kernel's parameters.
+
+
+def describe(spec: ArgumentSpec) -> str:
+    """Such as "fp32 tensor, aligned". The text of a tensor or a scalar holds all of its spec."""
+    if isinstance(spec, ConstantSpec):
+        return repr(spec.value)
+    if isinstance(spec, TupleSpec):
+        return f"tuple of {', '.join(spec.fields) or len(spec.items)}"
+    facts = [name if value is True else f"{name} {value}" for name, value in vars(spec).items() if value]
+    return ", ".join([f"{spec.dtype}{' tensor' if isinstance(spec, TensorSpec) else ''}", *facts[1:]])
 
 
 @dataclass(frozen=True)

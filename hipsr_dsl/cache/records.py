@@ -1,0 +1,17 @@
+"""Artifacts to and from the plain data that files hold."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from hipsr_dsl.artifact import Artifact, Parameter
+
+
+def from_artifact(artifact: Artifact) -> dict[str, Any]:
+    return dataclasses.asdict(artifact)
+
+
+def to_artifact(record: dict[str, Any]) -> Artifact:
+    parameters = tuple(Parameter(**parameter) for parameter in record["parameters"])
+    return Artifact(**record | {"parameters": parameters, "reports": tuple(record["reports"])})

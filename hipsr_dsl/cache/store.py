@@ -1,0 +1,144 @@
+"""The cache directory: one checksummed file an entry, shared by any number of processes.
+
+An entry appears by a rename and leaves by an unlink, so a reader sees all of it or none. No fault of the
+disk stops a launch: reading gives a miss, and writing gives a warning.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import re
+import stat
+import time
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hipsr_dsl import settings
+from hipsr_dsl.cache import container
+from hipsr_dsl.errors import CacheWarning
+
+KERNEL, TUNING, SUPPORT = "kernel", "tuning", "support"
+
+# The directory may hold the user's other files, so only names of exactly this form are ever removed.
+_FILE_NAME = re.compile(rf"([0-9a-f]{{32}})\.({KERNEL}|{TUNING}|{SUPPORT})(\.[0-9a-f]+\.partial)?")
+_LOCK_PATIENCE_SECONDS = 60
+_ABANDONED_SECONDS = 3600
+_TRIMS_PER_FILL = 32
+
+_unusable_directories: set[Path] = set()
+
+
+class StoredFile(NamedTuple):
+    path: Path
+    id: str
+    kind: str
+    size: int
+    last_used: float
+    is_partial: bool
+
+
+class Store:
+    def __init__(self) -> None:
+        self.directory = settings.cache_directory()
+
+    def load(self, kind: str, id: str) -> dict[str, Any] | None:
+        try:
+            content = self.read(kind, id)
+        except OSError:
+            return None
+        except container.Unreadable as problem:
+            warnings.warn(f"{self._path(kind, id)} {problem}. It is built anew", CacheWarning, stacklevel=2)
+            container.remove(self._path(kind, id))
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(self._path(kind, id))
+        return content
+
+    def read(self, kind: str, id: str) -> dict[str, Any]:
+        """Unlike `load`, this raises, and does not count as a use."""
+        with open(self._path(kind, id), "rb") as file:
+            status = os.fstat(file.fileno())
+            if status.st_uid not in (os.geteuid(), 0) or status.st_mode & stat.S_IWOTH:
+                raise container.Unreadable("could have been written by another user")
+            content = container.unseal(kind, file.read())
+        if content["id"] != id:
+            raise container.Unreadable("is damaged: it holds another entry")
+        return content
+
+    def save(self, kind: str, id: str, content: dict[str, Any]) -> None:
+        data = container.seal(kind, content | {"id": id})
+        limit = settings.cache_size_limit()
+        try:
+            self.directory.mkdir(0o700, parents=True, exist_ok=True)
+            container.write_atomically(self._path(kind, id), data, 0o600)
+        except OSError as error:
+            self._warn_unusable(error)
+            return
+        # Listing a large cache is slow, so an entry triggers it with a chance in proportion to its size.
+        if int(id, 16) % (limit + 1) <= len(data) * _TRIMS_PER_FILL:
+            self.prune(max_bytes=limit)
+
+    @contextlib.contextmanager
+    def building(self, id: str) -> Iterator[None]:
+        """Wait while another process builds the same entry. This saves work; safety does not need it."""
+        with contextlib.ExitStack() as held:
+            with contextlib.suppress(OSError):
+                self.directory.mkdir(0o700, parents=True, exist_ok=True)
+                descriptor = os.open(self.directory / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+                held.callback(os.close, descriptor)
+                _lock_byte(descriptor, int(id[:7], 16))
+            yield
+
+    def files(self) -> list[StoredFile]:
+        """Least recently used first."""
+        found = []
+        with contextlib.suppress(OSError), os.scandir(self.directory) as listing:
+            for item in listing:
+                if match := _FILE_NAME.fullmatch(item.name):
+                    with contextlib.suppress(OSError):
+                        status = item.stat()
+                        facts = match[1], match[2], status.st_size, status.st_mtime, bool(match[3])
+                        found.append(StoredFile(Path(item.path), *facts))
+        return sorted(found, key=lambda file: file.last_used)
+
+    def prune(self, max_bytes: float = float("inf"), max_age: float = float("inf")) -> list[StoredFile]:
+        """Remove what was last used over `max_age` seconds ago, then more until the rest fits `max_bytes`."""
+        files, now = self.files(), time.time()
+        total, removed = sum(file.size for file in files if not file.is_partial), []
+        for file in files:
+            age = now - file.last_used
+            expired = age > _ABANDONED_SECONDS if file.is_partial else age > max_age or total > max_bytes
+            if expired and container.remove(file.path):
+                removed.append(file)
+            if expired and not file.is_partial:
+                total -= file.size
+        return removed
+
+    def _path(self, kind: str, id: str) -> Path:
+        return self.directory / f"{id}.{kind}"
+
+    def _warn_unusable(self, error: OSError) -> None:
+        if self.directory not in _unusable_directories:
+            _unusable_directories.add(self.directory)
+            warnings.warn(
+                f"cannot write to the cache at {self.directory} ({error.strerror}), so kernels are kept in "
+                "memory only. HIPSR_CACHE_DIR chooses another directory",
+                CacheWarning,
+                stacklevel=3,
+            )
+
+
+def _lock_byte(descriptor: int, offset: int) -> None:
+    """The system frees the lock when its holder dies. One that is stopped is not waited for long."""
+    deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, offset)
+        except BlockingIOError:
+            time.sleep(0.01)
+        else:
+            return

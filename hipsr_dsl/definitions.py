@@ -1,0 +1,147 @@
+"""Finds the `def` that a code object was compiled from.
+
+Text that may be stale, or that Python did not keep at all, is compiled and compared with the code object. So
+a guess about where to look can fail, but it cannot yield another function.
+"""
+
+from __future__ import annotations
+
+import ast
+import ctypes
+import dis
+import functools
+import inspect
+import io
+import linecache
+import os
+import re
+import stat
+import sys
+import tokenize
+from collections.abc import Iterator, Sequence
+from types import CodeType
+from typing import NamedTuple
+
+_DEF = re.compile(r"[ \t\f]*def\b")
+_LONGEST_INPUT = 1 << 24
+# Which of these a call uses depends on whether the surrounding module imports the name before the dot.
+_CALL_PREPARATION = ("PUSH_NULL", "EXTENDED_ARG", "NOP")
+
+
+class Definition(NamedTuple):
+    file: str
+    text: str
+    tree: ast.FunctionDef
+
+
+def find_definition(
+    code: CodeType, file: str, lines: Sequence[str], trusted: bool = False
+) -> Definition | None:
+    """Look in `lines`. If they are `trusted`, the first `def` from the code's own line on needs no proof."""
+    expected = next((n for n in range(code.co_firstlineno - 1, len(lines)) if _DEF.match(lines[n])), None)
+    trusted |= "@pytest_ar" in code.co_names  # pytest rewrites `assert`, so no text compiles to this code.
+    if expected is not None and (found := _definition_at(code, file, lines, expected, trusted)):
+        return found
+    return _latest_definition(code, file, lines)
+
+
+def recover_definition(code: CodeType) -> Definition | None:
+    """Look wherever the text of `exec`, `python -c`, the prompt or standard input may linger."""
+    for text in _lingering_texts(code):
+        if code.co_name in text:
+            file = f"<{code.co_filename.strip('<>')}:{hash(text) % (1 << 32):08x}>"
+            lines = io.StringIO(text + "\n", newline=None).readlines()
+            if found := _latest_definition(code, file, lines):
+                linecache.cache[file] = len(text), None, lines, file
+                return found
+    return None
+
+
+def _latest_definition(code: CodeType, file: str, lines: Sequence[str]) -> Definition | None:
+    starts = (n for n in reversed(range(len(lines))) if code.co_name in lines[n] and _DEF.match(lines[n]))
+    return next(filter(None, (_definition_at(code, file, lines, start, False) for start in starts)), None)
+
+
+def _definition_at(
+    code: CodeType, file: str, lines: Sequence[str], start: int, trusted: bool
+) -> Definition | None:
+    try:
+        text = "".join(inspect.getblock(list(lines[start:])))
+        tree = _parse(text, start + 1)
+    except (SyntaxError, ValueError, tokenize.TokenError):
+        return None
+    if tree.name == code.co_name and (trusted or _compiles_to(tree, code)):
+        return Definition(file, text, tree)
+    return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse(text: str, line: int) -> ast.FunctionDef:
+    indented = text[0] != "d"  # Removing the indentation would move the columns, and change strings.
+    module = ast.parse("\n" * (line - 1 - indented) + "if 1:\n" * indented + text)
+    tree = next(node for node in ast.walk(module) if isinstance(node, ast.FunctionDef))
+    return ast.increment_lineno(tree, line - tree.lineno) if tree.lineno != line else tree
+
+
+def _compiles_to(tree: ast.FunctionDef, code: CodeType) -> bool:
+    module = ast.parse(f"def enclosing({', '.join(code.co_freevars)}): pass")
+    module.body[0].body = [tree]  # type: ignore[attr-defined]
+    try:
+        compiled = compile(module, code.co_filename, "exec", dont_inherit=True)
+    except SyntaxError:
+        return False
+    return any(
+        candidate.co_name == code.co_name and _behaviour(candidate) == _behaviour(code)
+        for enclosing in _nested(compiled)
+        for candidate in _nested(enclosing)
+    )
+
+
+def _nested(code: CodeType) -> list[CodeType]:
+    return [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+
+
+def _behaviour(code: CodeType) -> list[object]:
+    """The bytecode, without what depends on the text around the function."""
+    kept: list[dis.Instruction] = []
+    position_of = {}
+    for instruction in dis.get_instructions(code):
+        position_of[instruction.offset] = len(kept)
+        if instruction.opname not in _CALL_PREPARATION:
+            kept.append(instruction)
+
+    def operand(instruction: dis.Instruction) -> object:
+        if instruction.opcode in dis.hasjrel:
+            return position_of[instruction.argval]
+        if isinstance(instruction.argval, CodeType):
+            return _behaviour(instruction.argval)
+        return repr(instruction.argval)
+
+    steps = [(step.opname.replace("LOAD_METHOD", "LOAD_ATTR"), operand(step)) for step in kept]
+    return [code.co_varnames, code.co_argcount, *steps]
+
+
+def _lingering_texts(code: CodeType) -> Iterator[str]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if not frame.f_globals.get("__name__", "").startswith("hipsr_dsl."):
+            held = [*frame.f_locals.values(), *frame.f_code.co_consts, *frame.f_globals.values()]
+            yield from (value for value in held if type(value) is str)
+    yield from sys.orig_argv
+    if code.co_filename.startswith("<stdin"):
+        if readline := sys.modules.get("readline"):
+            count = readline.get_current_history_length()
+            yield "\n".join(readline.get_history_item(n + 1) or "" for n in range(count))
+        yield _consumed_input().decode(errors="replace")
+
+
+def _consumed_input() -> bytes:
+    """What can still be had of standard input: all of a file, or the last of a pipe that C has buffered."""
+    if stat.S_ISREG(os.fstat(0).st_mode):
+        return os.pread(0, _LONGEST_INPUT, 0)
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "gnu_get_libc_version"):
+        return b""
+    file = ctypes.POINTER(ctypes.c_size_t).in_dll(libc, "stdin")
+    start, end = file[7], file[8]  # `_IO_buf_base` and `_IO_buf_end`, which are part of glibc's ABI.
+    return ctypes.string_at(start, end - start).partition(b"\0")[0] if start else b""

@@ -1,0 +1,74 @@
+"""Functions generated for one kernel, so that Python's own call machinery matches arguments to parameters."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from hipsr_dsl.jit.parameters import Parameter
+
+# Every name of the template starts with `_h_`, to keep clear of the kernel's parameters.
+_TEMPLATE = """
+def bind({parameters}):
+    if _h_surplus:
+        _h_refuse(_h_surplus)
+    return {arguments}, _h_options
+
+def launch(_h_grid, {parameters}):
+    if _h_surplus:
+        _h_refuse(_h_surplus)
+    if _h_grid.__class__ is not _h_tuple:
+        _h_grid = _h_resolve(_h_grid, {arguments}, _h_options)
+    return _h_launch(_h_grid, {arguments}, _h_options)
+"""
+
+
+class Binder:
+    """`bind(...)` returns the arguments by name and the other keywords. `launch(grid, ...)` launches."""
+
+    def __init__(self, name: str, parameters: Sequence[Parameter], launch: Callable[..., Any]) -> None:
+        self._name, self._parameters = name, parameters
+        namespace: dict[str, Any] = {
+            "_h_defaults": [parameter.default for parameter in parameters],
+            "_h_surplus": (),
+            "_h_tuple": tuple,
+            "_h_refuse": self._refuse,
+            "_h_resolve": _resolve_grid,
+            "_h_launch": launch,
+        }
+        listed = ", ".join(_parameter_list(parameters))
+        source = _TEMPLATE.format(
+            parameters=listed,
+            arguments="{" + ", ".join(f"{name!r}: {name}" for name, *_ in parameters) + "}",
+        )
+        exec(compile(source, f"<launch of {name}>", "exec"), namespace)
+        self.bind: Callable[..., tuple[dict[str, Any], dict[str, Any]]] = namespace["bind"]
+        self.launch: Callable[..., Any] = namespace["launch"]
+        self.bind.__qualname__ = self.launch.__qualname__ = name  # Python's messages use it.
+
+    def _refuse(self, surplus: tuple[object, ...]) -> None:
+        names = [name for name, kind, *_ in self._parameters if kind != inspect.Parameter.KEYWORD_ONLY]
+        raise TypeError(
+            f"{self._name}() takes {len(names)} positional arguments ({', '.join(names)}) "
+            f"but {len(names) + len(surplus)} were given"
+        )
+
+
+def _parameter_list(parameters: Sequence[Parameter]) -> list[str]:
+    positional, rest, keyword_only = [], "*_h_surplus", []
+    for position, (name, kind, default, *_) in enumerate(parameters):
+        text = name if default is inspect.Parameter.empty else f"{name}=_h_defaults[{position}]"
+        if kind == inspect.Parameter.VAR_POSITIONAL:
+            rest = f"*{name}"
+        elif kind == inspect.Parameter.KEYWORD_ONLY:
+            keyword_only.append(text)
+        else:
+            positional.append(text)
+    return [*positional, rest, *keyword_only, "**_h_options"]
+
+
+def _resolve_grid(grid: Any, arguments: dict[str, Any], options: dict[str, Any]) -> Any:
+    if callable(grid):
+        grid = grid(arguments | options)
+    return tuple(grid) if isinstance(grid, list) else grid

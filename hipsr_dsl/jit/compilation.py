@@ -1,0 +1,137 @@
+"""Gets compiled code: from the cache if it is there, and only otherwise by importing the compiler."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from hipsr_dsl import settings
+from hipsr_dsl.artifact import Artifact
+from hipsr_dsl.cache import keys, records
+from hipsr_dsl.cache.store import KERNEL, SUPPORT, Store
+from hipsr_dsl.jit.dependencies import Dependencies
+from hipsr_dsl.signature import ArgumentSpec, ConstantSpec, Options, Signature, TupleSpec, describe
+from hipsr_dsl.source import DeviceFunction
+from hipsr_dsl.targets import Target, host_cpu
+
+# One compilation at a time. A fork waits for it, or the child would inherit locks that no thread will free.
+LOCK = threading.RLock()
+os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+
+
+def find_dependencies(
+    function: DeviceFunction, signature: Signature, target: Target, options: Options
+) -> Dependencies:
+    found = Dependencies()
+    found.key["kernel"] = function.fn.__name__
+    for name, spec in signature.items():
+        _add_argument(found, name, spec)
+    found.add_kernel(function)
+    found.finish()
+    found.key["target"] = _describe_target(target)
+    found.key |= {f"option {name}": str(value) for name, value in dataclasses.asdict(options).items()}
+    found.key["compiler"] = keys.compiler_identity()
+    return found
+
+
+def _add_argument(found: Dependencies, name: str, spec: ArgumentSpec) -> None:
+    if isinstance(spec, ConstantSpec):
+        found.add(f"argument {name}", spec.value)
+        return
+    found.key[f"argument {name}"] = describe(spec)
+    if isinstance(spec, TupleSpec):
+        for position, item in enumerate(spec.items):
+            _add_argument(found, f"{name}.{position}", item)
+
+
+def _describe_target(target: Target) -> str:
+    return (
+        target.name
+        if target.identity == target.name
+        else f"{target.name} {keys.digest(target.identity)[:12]}"
+    )
+
+
+def obtain_kernel(
+    function: DeviceFunction, signature: Signature, target: Target, options: Options, found: Dependencies
+) -> tuple[str, Artifact]:
+    """The entry's id and its artifact."""
+    # Moving a kernel costs no compilation, unless its code reports line numbers when it runs.
+    places = [(reached.file, reached.tree.lineno, reached.text) for reached in found.functions]
+    placed_key = found.key | {"position in the file": keys.digest(repr(places))}
+    store, ids = Store(), (keys.id_of(found.key), keys.id_of(placed_key))
+
+    def stored() -> dict[str, Any] | None:
+        return store.load(KERNEL, ids[0]) or store.load(KERNEL, ids[1])
+
+    if (entry := stored()) is None:
+        with LOCK, store.building(ids[0]):
+            if (entry := stored()) is None:
+                started = time.perf_counter()
+                artifact = _compile(function, signature, target, options, found.key)
+                key = placed_key if artifact.reports else found.key
+                entry = {
+                    "key": key,
+                    "origin": f"{function.file}:{function.tree.lineno}",
+                    "created": time.time(),
+                    "compile_seconds": time.perf_counter() - started,
+                    "artifact": records.from_artifact(artifact),
+                }
+                store.save(KERNEL, keys.id_of(key), entry)
+                return keys.id_of(key), artifact
+    debug(f"{function.fn.__name__} for {target.name} is in the cache as {entry['id']}")
+    return entry["id"], records.to_artifact(entry["artifact"])
+
+
+def _compile(
+    function: DeviceFunction, signature: Signature, target: Target, options: Options, key: keys.Key
+) -> Artifact:
+    from hipsr_dsl import compiler
+
+    debug(f"compiling {function.fn.__name__} for {target.name}")
+    artifact = compiler.compile_function(function, signature, target, options)
+    for stage, text in artifact.stages.items():
+        debug(f"the {stage} stage of {artifact.name}:\n{text}")
+    return artifact
+
+
+def obtain_simulation(artifact: Artifact) -> Artifact:
+    """A GPU kernel's code, built for the wave simulator."""
+
+    def build() -> dict[str, Any]:
+        from hipsr_dsl import compiler
+
+        return records.from_artifact(compiler.simulation(artifact))
+
+    source = repr(
+        (artifact.target, artifact.parameters, artifact.resources, artifact.reports, artifact.stages)
+    )
+    return records.to_artifact(obtain_support(f"simulation {keys.digest(source)}", build))
+
+
+def obtain_support(name: str, build: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Host code that is no kernel of the user's."""
+    store = Store()
+    id = keys.id_of({"support": name, "host": host_cpu().identity, "compiler": keys.compiler_identity()})
+    if (entry := store.load(SUPPORT, id)) is None:
+        with LOCK, store.building(id):
+            if (entry := store.load(SUPPORT, id)) is None:
+                store.save(SUPPORT, id, entry := {"content": build()})
+    return entry["content"]
+
+
+def assembly_of(artifact: Artifact, target: Target) -> str:
+    with LOCK:
+        from hipsr_dsl import compiler
+
+        return compiler.assembly(artifact.stages["llvm"], target)
+
+
+def debug(message: str) -> None:
+    if settings.debug():
+        print(f"hipsr: {message}", file=sys.stderr)

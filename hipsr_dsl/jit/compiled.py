@@ -1,0 +1,83 @@
+"""One compiled variant of a kernel, as users see it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from hipsr_dsl.artifact import Artifact
+from hipsr_dsl.jit import compilation
+from hipsr_dsl.signature import Options, Signature
+from hipsr_dsl.targets import Target
+
+
+class CompiledKernel:
+    """What `kernel.compile(...)` and a launch return."""
+
+    def __init__(
+        self, id: str, artifact: Artifact, signature: Signature, target: Target, options: Options
+    ) -> None:
+        self.id = id
+        self.name = artifact.name
+        self.target = artifact.target
+        self.binary = artifact.binary
+        self.resources = dict(artifact.resources)
+        self.asm: Mapping[str, str] = _Stages(artifact, target)
+        self._artifact, self._signature, self._target, self._options = artifact, signature, target, options
+        self._loaded: dict[int | None, Any] = {}  # By GPU number; None is the host.
+
+    @property
+    def ins(self) -> list[str]:
+        """The run-time parameters that are only read, scalars among them."""
+        return [parameter.name for parameter in self._declared() if parameter.role == "in"]
+
+    @property
+    def outs(self) -> list[str]:
+        """The tensors that are written."""
+        return [parameter.name for parameter in self._declared() if parameter.role != "in"]
+
+    def _declared(self) -> list[Any]:
+        return [parameter for parameter in self._artifact.parameters if not parameter.name.startswith(".")]
+
+    # Triton's names for resources
+
+    @property
+    def n_regs(self) -> int:
+        return self.resources.get("vgprs", 0)
+
+    @property
+    def n_spills(self) -> int:
+        return self.resources.get("spills", 0)
+
+    @functools.cached_property
+    def metadata(self) -> SimpleNamespace:
+        shared = self.resources.get("lds_bytes", 0)
+        return SimpleNamespace(name=self.name, hash=self.id, shared=shared, **vars(self._options))
+
+    def __repr__(self) -> str:
+        return f"<compiled kernel {self.name} for {self.target}, {self.id[:8]}>"
+
+
+class _Stages(Mapping[str, str]):
+    """The text of each stage. The assembly is made when it is first asked for."""
+
+    def __init__(self, artifact: Artifact, target: Target) -> None:
+        self._artifact, self._target, self._texts = artifact, target, dict(artifact.stages)
+
+    def __getitem__(self, stage: str) -> str:
+        if stage not in self:
+            raise KeyError(f"there is no stage {stage!r}; the stages are {', '.join(self)}")
+        if stage not in self._texts:
+            self._texts[stage] = compilation.assembly_of(self._artifact, self._target)
+        return self._texts[stage]
+
+    def __contains__(self, stage: object) -> bool:
+        return stage == "isa" or stage in self._artifact.stages
+
+    def __iter__(self) -> Iterator[str]:
+        return iter((*self._artifact.stages, "isa"))
+
+    def __len__(self) -> int:
+        return len(self._artifact.stages) + 1

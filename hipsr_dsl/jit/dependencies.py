@@ -1,0 +1,318 @@
+"""Finds everything outside a kernel's arguments that its code depends on, without compiling it.
+
+That is its source, and each helper, global, closure value and attribute that it can reach. Every value found
+is written into the cache key, and every place that it was read from is guarded.
+"""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import enum
+import functools
+import operator
+import os
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from hipsr_dsl.cache.keys import digest
+from hipsr_dsl.jit.guards import MISSING, Guards
+from hipsr_dsl.source import DeviceFunction
+
+_OWN_PACKAGES = ("hipsr_dsl", "triton")  # The compiler's identity covers these.
+_OPAQUE_PACKAGES = frozenset({*_OWN_PACKAGES, "numpy", "torch", "ml_dtypes", *sys.stdlib_module_names})
+_PRIMITIVES = (type(None), bool, int, float, complex, str, bytes, range, type(...))
+_LONGEST_TEXT = 120
+_THIS_PROCESS = os.urandom(8).hex()
+
+
+class Dependencies:
+    def __init__(self) -> None:
+        self.key: dict[str, str] = {}
+        self.guards = Guards()
+        self.functions: list[DeviceFunction] = []
+        self._labels: dict[int, tuple[str, object]] = {}  # The object is held so that its id stays its own.
+        self._attribute_names: set[str] = set()
+        self._passed_around: list[tuple[str, object]] = []
+
+    def add(self, label: str, value: object) -> None:
+        text = self._describe(value)
+        self.key[label] = text if len(text) <= _LONGEST_TEXT else f"{text[:60]}... {digest(text)}"
+
+    def add_kernel(self, kernel: DeviceFunction) -> None:
+        self._labels[id(kernel)] = "<the kernel>", kernel
+        self._add_device_function("source", "", kernel)
+
+    def finish(self) -> None:
+        """An object that is passed around may have any attribute read that the reached code mentions."""
+        tried: set[tuple[str, str]] = set()
+        while pending := [
+            (label, owner, name)
+            for label, owner in self._passed_around
+            for name in sorted(self._attribute_names)
+            if (label, name) not in tried
+        ]:
+            for label, owner, name in pending:
+                tried.add((label, name))
+                if _attribute(owner, name) is not MISSING:
+                    self.add(f"attribute {label}.{name}", self._read_attribute(owner, name))
+
+    # Functions
+
+    def _add_device_function(self, label: str, suffix: str, function: DeviceFunction) -> None:
+        self.functions.append(function)
+        text, chains, attribute_names = _summary(function.tree, function.fn.__code__)
+        self.key[label] = text
+        self._attribute_names |= attribute_names
+        self._add_references(function.fn, chains, suffix)
+
+    def _add_python_function(self, label: str, fn: types.FunctionType) -> None:
+        """A function that runs at compile time. It may have no source, so its bytecode stands for it."""
+        codes = list(_code_objects(fn.__code__))
+        constants = [
+            [item for item in code.co_consts if not isinstance(item, types.CodeType)] for code in codes
+        ]
+        shape = [(code.co_code, code.co_names, code.co_varnames, code.co_freevars) for code in codes]
+        self.key[f"function {label}"] = digest(repr(shape) + self._describe(constants))
+        names = {name for code in codes for name in code.co_names}
+        self._attribute_names |= names | _identifiers(item for items in constants for item in items)
+        roots = [name for name in sorted(names) if name in fn.__globals__] + list(fn.__code__.co_freevars)
+        self._add_references(fn, [(root,) for root in roots], f" in {label}")
+
+    def _add_references(self, fn: Any, chains: Iterable[tuple[str, ...]], suffix: str) -> None:
+        for root, *attributes in chains:
+            if root in fn.__code__.co_freevars:
+                cell = fn.__closure__[fn.__code__.co_freevars.index(root)]
+                path, value = f"closure value {root}", self.guards.watch(functools.partial(_contents, cell))
+            else:
+                path, value = f"global {root}", self.guards.read(fn.__globals__, root)
+            for name in attributes:
+                if value is MISSING or not _has_attributes_that_matter(value):
+                    break
+                path, value = f"{path}.{name}", self._read_attribute(value, name)
+            if value is not MISSING:
+                self.add(path + suffix, value)
+        annotations = tuple(fn.__annotations__.items())
+        defaults = (*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values())
+        self.key[f"parameters{suffix}"] = digest(self._describe((annotations, defaults)))
+
+    def _read_attribute(self, owner: object, name: str) -> Any:
+        if isinstance(owner, types.ModuleType) and name in vars(owner):
+            return self.guards.read(vars(owner), name)
+        return self.guards.watch(functools.partial(_attribute, owner, name))
+
+    # Values
+
+    def _describe(self, value: Any) -> str:
+        """Text that differs if the value could compile differently, and is the same in every process."""
+        if type(value) is float and value != value:
+            return "-nan" if np.signbit(value) else "nan"
+        if type(value) is int and value.bit_length() > 128:
+            return hex(value)
+        if type(value) in _PRIMITIVES or isinstance(value, np.generic):
+            return repr(value)
+        if isinstance(value, tuple):
+            return _kind(value) + self._list("(", value, ")")
+        if id(value) in self._labels:
+            return self._labels[id(value)][0]
+        if isinstance(value, list | dict | set | frozenset):
+            return self._describe_container(value)
+        if isinstance(value, types.MethodType):
+            return self._list("method(", (value.__func__, value.__self__), ")")
+        if isinstance(value, functools.partial):
+            return self._list("partial(", (value.func, value.args, value.keywords), ")")
+        if isinstance(value, np.ndarray):
+            return self.guards.watch(lambda: f"{value.dtype}{value.shape} {digest(value.tobytes())}")
+        if isinstance(value, DeviceFunction | types.FunctionType):
+            return self._describe_function(value)
+        return self._describe_object(value)
+
+    def _list(self, opening: str, items: Iterable[object], closing: str) -> str:
+        return opening + ", ".join(map(self._describe, items)) + closing
+
+    def _describe_container(self, container: Any) -> str:
+        def items() -> list[object]:
+            return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+        def unchanged() -> bool:
+            now = items()
+            return len(now) == len(snapshot) and all(map(operator.is_, now, snapshot))
+
+        snapshot = items()
+        self.guards.checks.append(unchanged)
+        self._labels[id(container)] = "...", container  # It may contain itself.
+        ordered = sorted(snapshot, key=repr) if isinstance(container, set | frozenset) else snapshot
+        text = _kind(container) + self._list("[", ordered, "]")
+        del self._labels[id(container)]
+        return text
+
+    def _describe_function(self, function: Any) -> str:
+        fn = function.fn if isinstance(function, DeviceFunction) else function
+        if _package(fn.__globals__.get("__name__")) in _OPAQUE_PACKAGES and not _is_users(fn):
+            closure = [_contents(cell) for cell in fn.__closure__ or ()]
+            wrapped = [item for item in closure if isinstance(item, DeviceFunction | types.FunctionType)]
+            self._label(function, f"{fn.__module__}.{fn.__qualname__}")
+            return self._labels[id(function)][0] + (self._list("(", wrapped, ")") if wrapped else "")
+        label = self._label(function, fn.__name__)
+        if isinstance(function, DeviceFunction):
+            self._add_device_function(f"helper {label}", f" in {label}", function)
+        else:
+            self._add_python_function(label, fn)
+        return label
+
+    def _describe_object(self, value: Any) -> str:
+        if isinstance(value, types.ModuleType | type | types.BuiltinFunctionType):
+            module = value.__name__ if isinstance(value, types.ModuleType) else value.__module__
+            name = getattr(value, "__qualname__", "module")
+            if _package(module) in _OPAQUE_PACKAGES:
+                return f"{module}.{name}"
+            return self._pass_around(value, name)
+        if _package(type(value).__module__) in _OWN_PACKAGES:
+            return self._describe_own_object(value)
+        if hasattr(value, "__dict__") or hasattr(value, "__slots__"):
+            label = self._pass_around(value, type(value).__qualname__)
+            if isinstance(value, enum.Enum):
+                return self._list(f"{label}(", (value.name, value.value), ")")
+            if isinstance(value, _PRIMITIVES) or _package(type(value).__module__) in _OPAQUE_PACKAGES:
+                return f"{label}({self._opaque_text(value)})"
+            return label
+        return self._opaque_text(value)
+
+    def _describe_own_object(self, value: Any) -> str:
+        """A dtype, a `constexpr`, a builtin of the language, or a wrapper around a function."""
+        for name in ("fn", "value"):
+            if (inner := _attribute(value, name)) is not MISSING:
+                return self._list(f"{type(value).__name__}(", [inner], ")")
+        return self._opaque_text(value)
+
+    def _opaque_text(self, value: object) -> str:
+        text = repr(value)
+        return f"{text} {_THIS_PROCESS}" if " at 0x" in text or "..." in text else text
+
+    def _pass_around(self, value: Any, name: str) -> str:
+        label = self._label(value, name)
+        self._passed_around.append((label, value))
+        if "__wrapped__" in getattr(value, "__dict__", ()):
+            self.add(f"attribute {label}.__wrapped__", value.__wrapped__)
+        if dataclasses.is_dataclass(value):  # Generated methods, such as `__eq__`, read all the fields.
+            self._attribute_names |= {field.name for field in dataclasses.fields(value)}
+        for base in (value if isinstance(value, type) else type(value)).__mro__:
+            if _package(base.__module__) not in _OPAQUE_PACKAGES:
+                for member_name, member in vars(base).items():
+                    is_operator = member_name.startswith("__") and member_name != "__repr__"
+                    if is_operator and isinstance(member, types.FunctionType):
+                        self.add(f"method {label}.{member_name} of {base.__name__}", member)
+        return label
+
+    def _label(self, value: object, name: str) -> str:
+        """A name for the object within this key. A second object of the same name gets a number."""
+        taken = {label for label, _ in self._labels.values()}
+        label = next(
+            text for n in range(1, len(taken) + 2) if (text := f"{name}#{n}" if n > 1 else name) not in taken
+        )
+        self._labels[id(value)] = label, value
+        return label
+
+
+def _package(module_name: str | None) -> str:
+    return (module_name or "").partition(".")[0]
+
+
+def _is_users(fn: types.FunctionType) -> bool:
+    """A user's module may have the name of one in the standard library."""
+    package = _package(fn.__globals__.get("__name__"))
+    library = os.path.dirname(os.__file__)
+    return package in sys.stdlib_module_names and not fn.__code__.co_filename.startswith((library, "<frozen"))
+
+
+def _has_attributes_that_matter(value: object) -> bool:
+    """Otherwise describing the value itself covers its attributes."""
+    if isinstance(value, types.ModuleType):
+        return _package(value.__name__) not in _OWN_PACKAGES
+    if isinstance(value, (*_PRIMITIVES, tuple, list, dict, set, frozenset)):
+        return hasattr(value, "__dict__")
+    return _package(type(value).__module__) not in _OWN_PACKAGES
+
+
+def _kind(container: object) -> str:
+    kind = type(container)
+    return (
+        ""
+        if kind in (tuple, list)
+        else kind.__name__ + "".join(f" {n}" for n in getattr(kind, "_fields", ()))
+    )
+
+
+def _attribute(owner: object, name: str) -> Any:
+    try:
+        return getattr(owner, name)
+    except Exception:  # Whatever a property raises, the compiler reports if the kernel does read it.
+        return MISSING
+
+
+def _contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
+
+
+def _identifiers(constants: Iterable[object]) -> set[str]:
+    """Strings that `getattr` may be given."""
+    return {item for item in constants if isinstance(item, str) and item.isidentifier()}
+
+
+def _code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _code_objects(constant)
+
+
+@functools.lru_cache(maxsize=1024)
+def _summary(tree: ast.FunctionDef, code: types.CodeType) -> tuple[str, list[tuple[str, ...]], set[str]]:
+    """A digest blind to comments and layout; the outer names read, as `a.b.c`; the attributes named."""
+    annotations = [node.annotation for node in ast.walk(tree.args) if isinstance(node, ast.arg)]
+    nodes = [node for root in (*tree.body, *filter(None, annotations)) for node in ast.walk(root)]
+    assigned = {
+        node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)
+    }
+    # The variable of a comprehension may share its name with a global that is read elsewhere.
+    in_comprehensions = {
+        name.id
+        for node in nodes
+        if isinstance(node, ast.comprehension)
+        for name in ast.walk(node.target)
+        if isinstance(name, ast.Name)
+    }
+    local = {*code.co_varnames, *code.co_cellvars, *assigned} - (in_comprehensions & set(code.co_names))
+    inner = {node.value for node in nodes if isinstance(node, ast.Attribute)}
+    chains = {
+        chain for node in nodes if node not in inner and (chain := _chain(node)) and chain[0] not in local
+    }
+    attribute_names = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    attribute_names |= _identifiers(node.value for node in nodes if isinstance(node, ast.Constant))
+    # Breadth first, with the length of each list, this fixes the tree without recursing on its depth.
+    outline = [
+        (type(node).__name__, [_outline(field) for _, field in ast.iter_fields(node)])
+        for node in (*ast.walk(tree.args), *nodes)
+    ]
+    return digest(repr((len(tree.body), outline))), sorted(chains), attribute_names
+
+
+def _outline(field: object) -> object:
+    if isinstance(field, list):
+        return [_outline(item) for item in field]
+    return "." if isinstance(field, ast.AST) else repr(field)
+
+
+def _chain(node: ast.AST) -> tuple[str, ...]:
+    names: list[str] = []
+    while isinstance(node, ast.Attribute):
+        names.insert(0, node.attr)
+        node = node.value
+    return (node.id, *names) if isinstance(node, ast.Name) else ()

@@ -1,0 +1,88 @@
+"""Decides where a call runs, and runs it there."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from hipsr_dsl import settings
+from hipsr_dsl.jit import compilation
+from hipsr_dsl.jit.compiled import CompiledKernel
+from hipsr_dsl.jit.options import Grid
+from hipsr_dsl.jit.specialise import Call
+from hipsr_dsl.runtime.cpu import CpuKernel
+from hipsr_dsl.runtime.tensors import Tensor, is_torch_tensor
+from hipsr_dsl.targets import CpuTarget, Target, find_target
+
+
+class Place(NamedTuple):
+    target: Target
+    gpu: int | None = None  # None is the host, where a GPU's code runs on the simulator.
+    stream: int = 0
+
+
+def place_of(tensors: Mapping[str, Tensor]) -> Place:
+    on_gpu = {name: tensor for name, tensor in tensors.items() if tensor.gpu}
+    if not on_gpu:
+        return Place(find_target(settings.host_target_name()))
+    if len(on_gpu) < len(tensors):
+        host = ", ".join(f"`{name}`" for name in tensors if name not in on_gpu)
+        gpu = ", ".join(f"`{name}`" for name in on_gpu)
+        raise ValueError(f"the tensors must be on one device, but the host has {host} and a GPU has {gpu}")
+    from hipsr_dsl.runtime import hip
+
+    devices = hip.devices()
+    numbers = {
+        name: hip.device_of(tensor.address) if tensor.gpu.number is None else tensor.gpu.number
+        for name, tensor in on_gpu.items()
+        if tensor.gpu and tensor.address  # An empty tensor may have no address, and so no device.
+    }
+    if len(set(numbers.values())) > 1:
+        places = ", ".join(f"`{name}` is on GPU {number}" for name, number in numbers.items())
+        raise ValueError(f"the tensors must be on one device, but {places}")
+    number = next(iter(numbers.values()), 0)
+    return Place(find_target(devices[number].target), number, next(iter(_streams(on_gpu)), 0))
+
+
+def _streams(tensors: Mapping[str, Tensor]) -> list[int]:
+    """The streams that the tensors were last used on. PyTorch's is first: its allocator relies on that."""
+    ordered = sorted(tensors.values(), key=lambda tensor: not is_torch_tensor(tensor.owner))
+    return list(dict.fromkeys(t.gpu.stream for t in ordered if t.gpu and t.gpu.stream is not None))
+
+
+def execute(compiled: CompiledKernel, place: Place, grid: Grid, call: Call) -> None:
+    artifact = compiled._artifact
+    for name in compiled.outs:
+        if not call.tensors[name].writable:
+            raise ValueError(f"`{name}` is read-only, and {compiled.name}() writes to it")
+    values = [call.values[parameter.name] for parameter in artifact.parameters]
+    kernel = loaded(compiled, place)
+    if place.gpu is None:
+        kernel.launch(grid, values)
+        return
+    from hipsr_dsl.runtime import hip
+
+    for stream in _streams(call.tensors)[1:]:
+        hip.synchronize(place.gpu, stream)
+    owners = tuple(tensor.owner for tensor in call.tensors.values() if not is_torch_tensor(tensor.owner))
+    kernel.launch(grid, values, place.stream, owners)
+
+
+def loaded(compiled: CompiledKernel, place: Place) -> Any:
+    """The runtime's kernel object for this place."""
+    if place.gpu not in compiled._loaded:
+        compiled._loaded.setdefault(place.gpu, _load(compiled, place))
+    return compiled._loaded[place.gpu]
+
+
+def _load(compiled: CompiledKernel, place: Place) -> Any:
+    artifact = compiled._artifact
+    if place.gpu is not None:
+        from hipsr_dsl.runtime.hip import DeviceKernel
+
+        return DeviceKernel(artifact, place.gpu)
+    if isinstance(place.target, CpuTarget):
+        return CpuKernel(artifact)
+    from hipsr_dsl.runtime.simulator import SimulatedKernel
+
+    return SimulatedKernel(compilation.obtain_simulation(artifact))

@@ -1,0 +1,108 @@
+"""The `@kernel` decorator."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any, overload
+
+from hipsr_dsl.cache import keys
+from hipsr_dsl.jit import compilation
+from hipsr_dsl.jit.compiled import CompiledKernel
+from hipsr_dsl.jit.dependencies import Dependencies
+from hipsr_dsl.jit.execution import place_of
+from hipsr_dsl.jit.launchable import Launchable, Variant
+from hipsr_dsl.jit.options import options_for
+from hipsr_dsl.jit.parameters import Parameter, parameters_of
+from hipsr_dsl.jit.specialise import specialise
+from hipsr_dsl.signature import Options, Signature
+from hipsr_dsl.source import DeviceFunction
+from hipsr_dsl.targets import Target, find_target
+
+
+class Kernel(DeviceFunction, Launchable):
+    """A function in the kernel language. Launch it as `kernel[grid](...)`, or call it from another kernel."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        do_not_specialize: Collection[str | int] | None = None,
+        do_not_specialize_on_alignment: Collection[str | int] | None = None,
+    ) -> None:
+        if not inspect.isfunction(fn) or fn.__code__.co_name == "<lambda>":
+            raise TypeError(f"a kernel must be a function defined with `def`, not {fn!r}")
+        DeviceFunction.__init__(self, fn)
+        Launchable.__init__(self)
+        self.do_not_specialize = list(do_not_specialize or ())
+        self.do_not_specialize_on_alignment = list(do_not_specialize_on_alignment or ())
+        self._compiled: dict[str, CompiledKernel] = {}
+
+    @functools.cached_property
+    def _parameters(self) -> tuple[Parameter, ...]:  # type: ignore[override]
+        return parameters_of(self.fn, self.do_not_specialize, self.do_not_specialize_on_alignment)
+
+    def compile(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> CompiledKernel:
+        """Compile without running. The arguments are examples, and may be host arrays for any target."""
+        return self._compile(args, kwargs, target)
+
+    def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any], target: str | None) -> CompiledKernel:
+        arguments, keywords = self._binder.bind(*args, **kwargs)
+        call = specialise(self._parameters, arguments)
+        machine = place_of(call.tensors).target if target is None else find_target(target)
+        options = options_for(self.__name__, keywords, call.signature, machine)
+        return self._variant(call.signature, machine, options).compiled
+
+    def _find_variant(self, signature: Signature, target: Target, options: Options) -> Variant:
+        found = compilation.find_dependencies(self, signature, target, options)
+        id = keys.id_of(found.key)
+        if id not in self._compiled:
+            entry_id, artifact = compilation.obtain_kernel(self, signature, target, options, found)
+            self._compiled.setdefault(id, CompiledKernel(entry_id, artifact, signature, target, options))
+        return Variant(self._compiled[id], found.guards, signature)
+
+    # Triton's names
+
+    def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> CompiledKernel | None:
+        return self._compile(args, kwargs, None) if warmup else self._binder.launch(grid, *args, **kwargs)
+
+    def warmup(self, /, *args: Any, grid: Any = None, **kwargs: Any) -> CompiledKernel:
+        return self._compile(args, kwargs, None)
+
+    @property
+    def cache_key(self) -> str:
+        """A digest of the source and of all that it reaches."""
+        found = Dependencies()
+        found.add_kernel(self)
+        found.finish()
+        return keys.id_of(found.key)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError(
+            f"{self.__name__}() is a kernel: launch it over a grid, as in {self.__name__}[(1,)](...), "
+            "or call it from another kernel"
+        )
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.__qualname__}>"
+
+    def __reduce__(self) -> str:
+        return self.__qualname__  # Pickled by name and copied as itself, as a function is.
+
+
+@overload
+def kernel(fn: Callable[..., Any], /) -> Kernel: ...
+@overload
+def kernel(
+    *,
+    do_not_specialize: Collection[str | int] | None = None,
+    do_not_specialize_on_alignment: Collection[str | int] | None = None,
+) -> Callable[[Callable[..., Any]], Kernel]: ...
+def kernel(fn: Any = None, /, **options: Any) -> Any:
+    """Mark a kernel, or a helper that kernels call.
+
+    A kernel is compiled again for an integer that is 1 or a multiple of 16, and for an aligned tensor.
+    Parameters listed in `do_not_specialize`, by name or position, are exempt from both, and those in
+    `do_not_specialize_on_alignment` from the second.
+    """
+    return functools.partial(Kernel, **options) if fn is None else Kernel(fn, **options)

@@ -1,0 +1,116 @@
+"""`kernel[grid](...)`, for kernels that compile on demand and for those loaded from a bundle."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+import struct
+from collections.abc import Callable, Hashable
+from types import MethodType
+from typing import Any, NamedTuple
+
+from hipsr_dsl import settings
+from hipsr_dsl.errors import CompileError
+from hipsr_dsl.jit import recording
+from hipsr_dsl.jit.binder import Binder
+from hipsr_dsl.jit.compiled import CompiledKernel
+from hipsr_dsl.jit.execution import execute, place_of
+from hipsr_dsl.jit.guards import Guards
+from hipsr_dsl.jit.options import options_for, three_axes
+from hipsr_dsl.jit.parameters import Parameter
+from hipsr_dsl.jit.specialise import specialise
+from hipsr_dsl.signature import ArgumentSpec, ConstantSpec, Options, Signature, TupleSpec
+from hipsr_dsl.targets import Target
+
+MAX_REMEMBERED_CALLS = 1024
+
+
+class Variant(NamedTuple):
+    compiled: CompiledKernel
+    guards: Guards
+    signature: Signature  # Holds the constants that `_call_key` knows only by their ids.
+
+
+class Launchable:
+    __name__: str
+    _parameters: tuple[Parameter, ...]
+
+    def __init__(self) -> None:
+        self._variants: dict[Hashable, Variant] = {}
+
+    def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel | None]:
+        return MethodType(self._binder.launch, grid)
+
+    @property
+    def arg_names(self) -> list[str]:
+        return [parameter.name for parameter in self._parameters]
+
+    def _find_variant(self, signature: Signature, target: Target, options: Options) -> Variant:
+        raise NotImplementedError
+
+    @functools.cached_property
+    def _binder(self) -> Binder:
+        return Binder(self.__name__, self._parameters, self._launch)
+
+    def _launch(
+        self, grid: Any, arguments: dict[str, Any], keywords: dict[str, Any]
+    ) -> CompiledKernel | None:
+        axes = three_axes(grid)
+        call = specialise(self._parameters, arguments)
+        place = place_of(call.tensors)
+        options = options_for(self.__name__, keywords, call.signature, place.target)
+        if 0 in axes:
+            return None
+        for launches in recording.ACTIVE["lists"]:
+            launches.append(self._record(grid, arguments, keywords))
+        variant = self._variant(call.signature, place.target, options)
+        execute(variant.compiled, place, axes, call)
+        return variant.compiled
+
+    def _variant(self, signature: Signature, target: Target, options: Options) -> Variant:
+        key = (target.name, options, *map(_call_key, signature.values()))
+        variant = self._variants.get(key)
+        if variant is None or not variant.guards.hold():
+            try:
+                variant = self._find_variant(signature, target, options)
+            except CompileError as error:
+                if settings.debug():
+                    raise
+                raise error.with_traceback(None) from None  # The message has the frames that matter.
+            if len(self._variants) >= MAX_REMEMBERED_CALLS:
+                self._variants.clear()
+            self._variants[key] = variant
+        return variant
+
+    def _record(self, grid: Any, arguments: dict[str, Any], keywords: dict[str, Any]) -> recording.Launch:
+        """Constexprs go by keyword where they can, so that `Launch.compile` can override them."""
+        kinds = inspect.Parameter
+        positional = [parameter for parameter in self._parameters if parameter.kind != kinds.KEYWORD_ONLY]
+        if positional and positional[-1].kind == kinds.VAR_POSITIONAL:
+            args = (*(arguments[name] for name, *_ in positional[:-1]), *arguments[positional[-1].name])
+        else:
+            positional = list(itertools.takewhile(lambda parameter: not parameter.is_constexpr, positional))
+            args = tuple(arguments[name] for name, *_ in positional)
+        by_keyword = {name: arguments[name] for name, *_ in self._parameters[len(positional) :]}
+        return recording.Launch(self, grid, args, by_keyword | keywords)
+
+
+def _call_key(spec: ArgumentSpec) -> Hashable:
+    if isinstance(spec, ConstantSpec):
+        return _constant_key(spec.value)
+    if isinstance(spec, TupleSpec):
+        return spec.fields, *map(_call_key, spec.items)
+    return spec
+
+
+def _constant_key(value: Any) -> Hashable:
+    """Python holds 1, 1.0 and True equal, and 0.0 and -0.0, but they compile differently."""
+    kind = type(value)
+    if kind in (int, bool, str):
+        return kind, value
+    if kind is float:
+        return struct.pack("d", value)
+    if isinstance(value, tuple):
+        return kind, *map(_constant_key, value)
+    return id(value)  # Changes within it are for the variant's guards to notice.

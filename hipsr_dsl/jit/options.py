@@ -1,0 +1,75 @@
+"""Launch options and grids, checked."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from hipsr_dsl import settings
+from hipsr_dsl.signature import ConstantSpec, Options, Signature
+from hipsr_dsl.targets import CpuTarget, Target
+
+MAX_GRID_AXIS = (1 << 31) - 1
+MAX_PROGRAMS = 1 << 60
+
+_GPU_OPTIONS = ("num_warps", "num_stages", "waves_per_eu", "matrix_instr_nonkdim")
+_OPTIONS = (*_GPU_OPTIONS, "enable_fp_fusion")
+# Triton's options that change no result here.
+_IGNORED_OPTIONS = (
+    *("num_ctas", "maxnreg", "kpack", "launch_pdl", "launch_cooperative_grid", "debug", "sanitize_overflow"),
+    *(
+        "ir_override",
+        "extern_libs",
+        "schedule_hint",
+        "allow_flush_denorm",
+        "enable_reflect_ftz",
+        "ptx_options",
+    ),
+)
+
+Grid = tuple[int, int, int]
+
+
+def options_for(
+    kernel_name: str, keywords: Mapping[str, Any], signature: Signature, target: Target
+) -> Options:
+    """Options that cannot change `target`'s code keep their defaults, so such launches share a variant."""
+    for name in keywords:
+        if name not in _OPTIONS and name not in _IGNORED_OPTIONS:
+            raise TypeError(
+                f"{kernel_name}() has no parameter `{name}`, nor is that a launch option. "
+                f"Its parameters are {', '.join(signature)}"
+            )
+    chosen: dict[str, Any] = {}
+    for name in _OPTIONS:
+        spec = signature.get(name)  # A constexpr parameter with an option's name serves as both.
+        value = spec.value if isinstance(spec, ConstantSpec) else keywords.get(name)
+        if value is None:
+            continue
+        if name not in _GPU_OPTIONS:
+            chosen[name] = bool(value)
+        elif not hasattr(value, "__index__") or value < (name == "num_warps"):
+            raise ValueError(f"`{name}` cannot be {value!r}: it is a count")
+        elif not isinstance(target, CpuTarget):
+            chosen[name] = operator.index(value)
+    return Options(**chosen, checked=settings.checked())
+
+
+def three_axes(grid: Any) -> Grid:
+    if not isinstance(grid, tuple) or not 1 <= len(grid) <= 3:
+        raise TypeError(
+            f"the grid must be a tuple of one to three ints, as in kernel[(8,)](...), not {grid!r}"
+        )
+    try:
+        x, y, z = (*map(operator.index, grid), 1, 1)[:3]
+    except TypeError:
+        raise TypeError(
+            f"the grid must hold ints, not {grid!r}; `hipsr.cdiv` divides and rounds up"
+        ) from None
+    if not all(0 <= size <= MAX_GRID_AXIS for size in (x, y, z)):
+        raise ValueError(f"each axis of the grid must be from 0 to {MAX_GRID_AXIS}, not {grid}")
+    if math.prod((x, y, z)) > MAX_PROGRAMS:
+        raise ValueError(f"the grid {grid} has more than 2**60 programs")
+    return x, y, z
