@@ -1,0 +1,132 @@
+"""Times the gallery beside PyTorch eager, torch.compile, Numba and OpenBLAS, with the same threads.
+
+env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE python benchmarks/cpu [--only softmax] [--chart chart.svg]
+"""
+
+import argparse
+import ctypes
+import statistics
+import sys
+import time
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[2] / "examples"))
+
+import numba
+import threadpoolctl
+import torch
+from cases import CASES
+from chart import draw
+from machine import copy_bandwidth, fma_peak
+
+from hipsr_dsl import settings
+
+DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+TOLERANCES = {"f32": 1e-4, "f16": 4e-3, "bf16": 3e-2}  # Of the largest expected value.
+PEERS = ["eager", "compile", "numba", "openblas"]
+IDLE_SECONDS = 0.25  # Longer than any contestant's workers spin.
+
+
+def recycle_freed_memory():
+    """Otherwise whoever allocates its result is timed taking page faults."""
+    trim_threshold, mmap_max = -1, -4
+    libc = ctypes.CDLL(None)
+    libc.mallopt(trim_threshold, 2**31 - 1)
+    libc.mallopt(mmap_max, 0)
+
+
+def best_times(contestants, rounds, seconds=0.15):
+    """Each contestant's lowest median over some rounds, taken in turn so that noise falls on all alike."""
+    best = {}
+    for _ in range(rounds):
+        for name, run in contestants.items():
+            time.sleep(IDLE_SECONDS)
+            samples = []
+            while sum(samples) < seconds or len(samples) < 3 and sum(samples) < 5 * seconds:
+                start = time.perf_counter()
+                run()
+                samples.append(time.perf_counter() - start)
+            best[name] = min(best.get(name, float("inf")), statistics.median(samples))
+    return best
+
+
+def measure(case, shape, dtype, peers, rounds):
+    inputs = case.inputs(shape, DTYPES[dtype])
+    expected = case.eager(*(x.double() if x.is_floating_point() else x for x in inputs))
+    contestants = {name: run for name, run in case.contestants(inputs).items() if name in ("hipsr", *peers)}
+    for name, run in contestants.items():
+        error = (torch.as_tensor(run()) - expected).abs().max() / expected.abs().max()
+        if not error <= TOLERANCES[dtype]:
+            sys.exit(f"{case.name} {shape} {dtype}: {name} is off by {error:.1e}")
+    moved = sum(x.nbytes for x in inputs) + expected.numel() * inputs[0].itemsize
+    return best_times(contestants, rounds), moved
+
+
+def report(cases, dtype, peers, rounds, bandwidth, peak):
+    print(f"\n| {dtype}, ms | shape | hipsr | {' | '.join(peers)} | × fastest peer | share of |")
+    print("|---" * (len(peers) + 5) + "|")
+    speedups = {}
+    for case in cases:
+        for shape in (case.shape, case.ragged_shape):
+            times, moved = measure(case, shape, dtype, peers, rounds)
+            ours, size = times["hipsr"], "×".join(map(str, shape))
+            speedup = speedups[case.name, size] = min(times[peer] for peer in peers if peer in times) / ours
+            share = (
+                f"{case.flops(*shape) / ours / peak:.0%} FMA"
+                if case.flops
+                else f"{moved / ours / bandwidth:.0%} copy"
+            )
+            cells = [f"{times[name] * 1e3:.2f}" if name in times else "" for name in ("hipsr", *peers)]
+            print(f"| {case.name} | {size} | {' | '.join(cells)} | {speedup:.2f} | {share} |", flush=True)
+    print(
+        f"\nGeometric mean {statistics.geometric_mean(speedups.values()):.2f}, lowest {min(speedups.values()):.2f}."
+    )
+    return speedups
+
+
+def report_scaling(cases, rounds):
+    print("\n| f32, first dimension × 10 | ms before | ms after | ratio |\n|---|---|---|---|")
+    for case in cases:
+        first, *rest = case.shape
+        before, after = (
+            best_times(
+                {"hipsr": case.contestants(case.inputs((rows, *rest), torch.float32))["hipsr"]}, rounds
+            )["hipsr"]
+            for rows in (first, first * 10)
+        )
+        print(f"| {case.name} | {before * 1e3:.2f} | {after * 1e3:.2f} | {after / before:.1f} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only", nargs="+", choices=[case.name for case in CASES], help="kernels to time")
+    parser.add_argument("--tables", nargs="+", choices=[*DTYPES, "scaling"], default=[*DTYPES, "scaling"])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--chart", type=Path, help="where to draw the f32 results")
+    arguments = parser.parse_args()
+
+    recycle_freed_memory()
+    threads = settings.thread_count()
+    torch.set_num_threads(threads)
+    numba.set_num_threads(threads)
+    threadpoolctl.threadpool_limits(threads)
+    bandwidth, peak = copy_bandwidth(), fma_peak(threads)
+    blas = next(
+        pool["architecture"] for pool in threadpoolctl.threadpool_info() if pool["internal_api"] == "openblas"
+    )
+    print(f"{threads} threads; copy {bandwidth / 1e9:.1f} GB/s; FMA peak {peak / 1e9:.0f} GFLOP/s.")
+    print(f"PyTorch {torch.__version__}, Numba {numba.__version__}, OpenBLAS kernels for {blas}.")
+
+    cases = [case for case in CASES if case.name in (arguments.only or [case.name])]
+    for table in arguments.tables:
+        if table == "scaling":
+            report_scaling(cases, arguments.rounds)
+            continue
+        speedups = report(
+            cases, table, PEERS if table == "f32" else ["eager"], arguments.rounds, bandwidth, peak
+        )
+        if table == "f32" and arguments.chart:
+            draw(speedups, arguments.chart)
+
+
+main()
