@@ -1,21 +1,32 @@
 """Triton-style tile kernels that run fast on any CPU and compile for AMD GPUs."""
 
-from hipsr_dsl.errors import CacheWarning, CompileError, HipsrError, OutOfResources
+from hipsr_dsl.errors import (
+    CacheWarning,
+    CompileError,
+    DeviceError,
+    HipsrError,
+    OutOfResources,
+    SimulationError,
+)
 from hipsr_dsl.jit.arithmetic import cdiv, next_power_of_2
 from hipsr_dsl.jit.compiled import CompiledKernel
 from hipsr_dsl.jit.kernel import Kernel, kernel
 from hipsr_dsl.jit.recording import record_launches
+from hipsr_dsl.runtime.simulator import count_accesses
 from hipsr_dsl.version import __version__
 
 __all__ = [
     "CacheWarning",
     "CompileError",
     "CompiledKernel",
+    "DeviceError",
     "HipsrError",
     "Kernel",
     "OutOfResources",
+    "SimulationError",
     "__version__",
     "cdiv",
+    "count_accesses",
     "kernel",
     "next_power_of_2",
     "record_launches",

@@ -11,14 +11,20 @@ from hipsr_dsl.jit.compiled import CompiledKernel
 from hipsr_dsl.jit.options import Grid
 from hipsr_dsl.jit.specialise import Call
 from hipsr_dsl.runtime.cpu import CpuKernel
+from hipsr_dsl.runtime.gpu import DeviceKernel, Driver, driver_for
 from hipsr_dsl.runtime.tensors import Tensor, is_torch_tensor
-from hipsr_dsl.targets import CpuTarget, Target, find_target
+from hipsr_dsl.targets import CpuTarget, GpuTarget, Target, find_target
 
 
 class Place(NamedTuple):
     target: Target
     gpu: int | None = None  # None is the host, where a GPU's code runs on the simulator.
     stream: int = 0
+
+    @property
+    def driver(self) -> Driver:
+        assert isinstance(self.target, GpuTarget)
+        return driver_for(self.target.vendor)
 
 
 def place_of(tensors: Mapping[str, Tensor]) -> Place:
@@ -29,11 +35,10 @@ def place_of(tensors: Mapping[str, Tensor]) -> Place:
         host = ", ".join(f"`{name}`" for name in tensors if name not in on_gpu)
         gpu = ", ".join(f"`{name}`" for name in on_gpu)
         raise ValueError(f"the tensors must be on one device, but the host has {host} and a GPU has {gpu}")
-    from hipsr_dsl.runtime import hip
-
-    devices = hip.devices()
+    driver = driver_for(next((t.gpu.vendor for t in on_gpu.values() if t.gpu and t.gpu.vendor), None))
+    devices = driver.devices()
     numbers = {
-        name: hip.device_of(tensor.address) if tensor.gpu.number is None else tensor.gpu.number
+        name: driver.device_of(tensor.address) if tensor.gpu.number is None else tensor.gpu.number
         for name, tensor in on_gpu.items()
         if tensor.gpu and tensor.address  # An empty tensor may have no address, and so no device.
     }
@@ -60,10 +65,8 @@ def execute(compiled: CompiledKernel, place: Place, grid: Grid, call: Call) -> N
     if place.gpu is None:
         kernel.launch(grid, values)
         return
-    from hipsr_dsl.runtime import hip
-
     for stream in _streams(call.tensors)[1:]:
-        hip.synchronize(place.gpu, stream)
+        place.driver.synchronize(place.gpu, stream)
     owners = tuple(tensor.owner for tensor in call.tensors.values() if not is_torch_tensor(tensor.owner))
     kernel.launch(grid, values, place.stream, owners)
 
@@ -78,9 +81,7 @@ def loaded(compiled: CompiledKernel, place: Place) -> Any:
 def _load(compiled: CompiledKernel, place: Place) -> Any:
     artifact = compiled._artifact
     if place.gpu is not None:
-        from hipsr_dsl.runtime.hip import DeviceKernel
-
-        return DeviceKernel(artifact, place.gpu)
+        return DeviceKernel(place.driver, artifact, place.gpu)
     if isinstance(place.target, CpuTarget):
         return CpuKernel(artifact)
     from hipsr_dsl.runtime.simulator import SimulatedKernel

@@ -15,11 +15,13 @@ from hipsr_dsl.runtime import dlpack
 
 # Their arrays are immutable, which the capsules that they export cannot say.
 _IMMUTABLE_LIBRARIES = ("jax", "jaxlib", "tensorflow")
+_DLPACK_GPUS = {dlpack.ROCM: (0, "amd"), dlpack.CUDA: (1, "nvidia")}  # How each spells its default stream.
 
 
 class Gpu(NamedTuple):
     number: int | None  # None when only the address can tell.
     stream: int | None  # Where earlier work on the tensor was queued, if anywhere.
+    vendor: str | None = None
 
 
 class Tensor(NamedTuple):
@@ -91,9 +93,8 @@ def _from_torch(name: str, tensor: Any) -> Tensor:
         raise ValueError(f"`{name}` is a lazily negated view; pass `{name}.resolve_neg()`")
     gpu = None
     if tensor.is_cuda:
-        if torch.version.hip is None:
-            raise ValueError(f"`{name}` is on an NVIDIA GPU; kernels launch on the CPU and on AMD GPUs")
-        gpu = Gpu(tensor.device.index, torch.cuda.current_stream(tensor.device).cuda_stream)
+        vendor = "amd" if torch.version.hip else "nvidia"
+        gpu = Gpu(tensor.device.index, torch.cuda.current_stream(tensor.device).cuda_stream, vendor)
     elif not tensor.is_cpu:
         raise ValueError(f"`{name}` is on the device '{tensor.device}', where kernels cannot run")
     try:
@@ -107,11 +108,11 @@ def _from_torch(name: str, tensor: Any) -> Tensor:
 
 def _from_dlpack(name: str, producer: Any) -> Tensor:
     device_type, index = producer.__dlpack_device__()
-    if device_type not in (dlpack.CPU, dlpack.CUDA_HOST, dlpack.ROCM, dlpack.ROCM_HOST):
-        raise ValueError(f"`{name}` is on DLPack device type {int(device_type)}, not the CPU or an AMD GPU")
-    gpu = Gpu(index, 0) if device_type == dlpack.ROCM else None
+    if device_type not in (dlpack.CPU, dlpack.CUDA_HOST, dlpack.ROCM_HOST, *_DLPACK_GPUS):
+        raise ValueError(f"`{name}` is on DLPack device type {int(device_type)}, where kernels cannot run")
+    gpu = Gpu(index, *_DLPACK_GPUS[device_type]) if device_type in _DLPACK_GPUS else None
     try:
-        capsule = dlpack.export(producer, stream=0) if gpu else dlpack.export(producer)
+        capsule = dlpack.export(producer, stream=gpu.stream) if gpu else dlpack.export(producer)
     except BufferError as error:
         raise ValueError(f"`{name}` cannot be shared through DLPack: {error}") from None
     tensor, writable = dlpack.read(capsule)

@@ -141,7 +141,7 @@ def _update_dpp(code: LaneCode, old: Value, value: Value, *modifiers: Value) -> 
 
 
 @intrinsic(r"mov\.dpp")
-def _move_dpp(code: LaneCode, value: Value, *modifiers: Value) -> Value | Word | None:
+def _move_dpp(code: LaneCode, value: Value, *modifiers: Value) -> Value:
     return _update_dpp(code, code.exchange(value, code.word(NO_LANE)), value, *modifiers)
 
 
@@ -305,7 +305,8 @@ def _permute_bytes(code: LaneCode, high: Value, low: Value, selectors: Value) ->
 
 @intrinsic(r"fdot2(?:\.f32\.(bf16))?")
 def _dot2(code: LaneCode, format: str | None, a: Value, b: Value, c: Value, clamp: Value) -> Value:
-    products = code.binary("fmul", *(decode(code, x, _format(code, format or "f16")) for x in (a, b)))
+    a, b = (decode(code, x, _format(code, format or "f16")) for x in (a, b))
+    products = code.binary("fmul", a, b)
     total = code.cast("fpext", c, "double")
     for index in range(2):
         total = code.binary("fadd", total, code.extract(products, index))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from hipsr_dsl.backends.llvm.builder import Module, Value, bits_of, constant, lanes_of, vector_of
 from hipsr_dsl.backends.simulator.state import Lane, Workgroup, record_fault
@@ -90,6 +91,7 @@ class LaneCode(Code):
 
 
 StandIn = Callable[..., Value | Word | None]
+AnyStandIn = TypeVar("AnyStandIn", bound=StandIn)
 
 
 class Intrinsics:
@@ -102,8 +104,8 @@ class Intrinsics:
         self.prefix = prefix
         self._patterns: list[tuple[str, StandIn]] = []
 
-    def define(self, pattern: str) -> Callable[[StandIn], StandIn]:
-        def register(stand_in: StandIn) -> StandIn:
+    def define(self, pattern: str) -> Callable[[AnyStandIn], AnyStandIn]:
+        def register(stand_in: AnyStandIn) -> AnyStandIn:
             self._patterns.append((pattern, stand_in))
             return stand_in
 

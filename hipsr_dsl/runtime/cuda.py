@@ -1,0 +1,83 @@
+"""NVIDIA GPUs, through cuda-bindings. Kernels run in each GPU's primary context, as PyTorch's do."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hipsr_dsl.artifact import Artifact
+from hipsr_dsl.errors import DeviceError
+from hipsr_dsl.runtime.gpu import NO_DEVICE, Device, Driver
+from hipsr_dsl.runtime.kernel_arguments import Grid
+
+
+class Cuda(Driver):
+    name, prefix = "CUDA", "cu"
+    create_event, launch_kernel, end_of_parameters = "cuEventCreate", "cuLaunchKernel", 0
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._contexts: dict[int, int] = {}
+
+    def _open(self) -> Any:
+        try:
+            from cuda.bindings import driver
+        except ImportError:
+            raise DeviceError("no CUDA runtime: it needs `pip install 'hipsr-dsl[cuda]'`") from None
+        try:
+            driver.cuDriverGetVersion()
+        except RuntimeError as error:
+            reason = str(error).partition("\n")[0]
+            raise DeviceError(f"no CUDA runtime: NVIDIA's driver cannot be loaded: {reason}") from None
+        return driver
+
+    def version(self) -> str:
+        number = self.call("cuDriverGetVersion")
+        return f"{number // 1000}.{number // 10 % 100}"
+
+    def _find_devices(self) -> list[Device]:
+        count = 0 if self.call("cuInit", 0, tolerate=NO_DEVICE) else self.call("cuDeviceGetCount")
+        if not count:
+            raise DeviceError(f"no device: CUDA {self.version()} finds no GPU. Check CUDA_VISIBLE_DEVICES")
+        return [self._describe(number) for number in range(count)]
+
+    def _describe(self, number: int) -> Device:
+        device, attributes = self.call("cuDeviceGet", number), self.api.CUdevice_attribute
+        major, minor = (
+            self.call(
+                "cuDeviceGetAttribute", attributes[f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}"], device
+            )
+            for part in ("MAJOR", "MINOR")
+        )
+        name = self.call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode()
+        return Device(number, name, f"sm_{major}{minor}", self.call("cuDeviceTotalMem", device))
+
+    def _find_owner(self, address: int) -> int:
+        ordinal = self.api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        return int(self.call("cuPointerGetAttribute", ordinal, address))
+
+    def largest_grid(self, threads: int) -> Grid:
+        return 2**31 - 1, 65535, 65535
+
+    def load_function(self, module: Any, artifact: Artifact) -> tuple[Any, int]:
+        """Shared memory is dynamic, because static shared memory ends at 48 KiB."""
+        function = self.call("cuModuleGetFunction", module, artifact.symbol.encode())
+        limit = self.api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        self.call("cuFuncSetAttribute", function, limit, artifact.resources["lds_bytes"])
+        return function, artifact.resources["lds_bytes"]
+
+    def enter(self, device: int) -> int | None:
+        if device not in self._contexts:
+            self.devices()
+            self._contexts[device] = int(
+                self.call("cuDevicePrimaryCtxRetain", self.call("cuDeviceGet", device))
+            )
+        if (previous := int(self.call("cuCtxGetCurrent"))) == self._contexts[device]:
+            return None
+        self.call("cuCtxSetCurrent", self._contexts[device])
+        return previous
+
+    def leave(self, previous: int) -> None:
+        self.call("cuCtxSetCurrent", previous)
+
+
+DRIVER = Cuda()
