@@ -78,9 +78,8 @@ def report(cases, dtype, peers, rounds, bandwidth, peak):
             )
             cells = [f"{times[name] * 1e3:.2f}" if name in times else "" for name in ("hipsr", *peers)]
             print(f"| {case.name} | {size} | {' | '.join(cells)} | {speedup:.2f} | {share} |", flush=True)
-    print(
-        f"\nGeometric mean {statistics.geometric_mean(speedups.values()):.2f}, lowest {min(speedups.values()):.2f}."
-    )
+    mean = statistics.geometric_mean(speedups.values())
+    print(f"\nGeometric mean {mean:.2f}, lowest {min(speedups.values()):.2f}.")
     return speedups
 
 

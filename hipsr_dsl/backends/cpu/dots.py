@@ -8,33 +8,38 @@ from hipsr_dsl.backends.cpu.blocking import choose_blocking, split_evenly
 from hipsr_dsl.backends.cpu.evaluating import Evaluator
 from hipsr_dsl.backends.cpu.frame import Frame
 from hipsr_dsl.backends.cpu.points import inputs, whole
+from hipsr_dsl.backends.cpu.prefetching import NextTile
 from hipsr_dsl.backends.llvm import builder as llvm
 from hipsr_dsl.ir.program import Op
 
 _DEPTH_UNROLL = 4
+_MOST_PREFETCHES = 24  # Of one tile, for each block. More would only queue up.
 
 
-def emit_dot(frame: Frame, op: Op) -> None:
+def emit_dot(frame: Frame, op: Op, next_tiles: list[NextTile]) -> None:
     code, shape = frame.code, op.result.shape
     blocking = choose_blocking(op.result.type, frame.target)
-    height, width = shape[-2:]
+    *batch_shape, height, width = shape
     whole_panels = width - width % blocking.columns
-    with frame.loops(shape, range(len(shape) - 2)) as batch:
+    blocks = math.prod(batch_shape) * -(-height // blocking.rows) * -(-width // blocking.columns)
+    blocks_done = code.variable(llvm.i64(0))
+
+    def emit_block(corner: list[llvm.Value], rows: int, columns: int) -> None:
+        for tile in next_tiles:
+            share = -(-tile.lines // blocks)
+            for line in range(share if share <= _MOST_PREFETCHES else 0):
+                tile.fetch_line(code, code.add(code.mul(blocks_done.get(), share), line))
+        blocks_done.set(code.add(blocks_done.get(), 1))
+        _emit_block(frame, op, corner, rows, columns, blocking.lanes)
+
+    with frame.loops(shape, range(len(batch_shape))) as batch:
         for start, stop, rows in split_evenly(height, blocking.rows):
             with code.count(start, stop, rows) as row:
-                corner = [*batch.values(), row]
                 if whole_panels:
                     with code.count(0, whole_panels, blocking.columns) as column:
-                        _emit_block(frame, op, [*corner, column], rows, blocking.columns, blocking.lanes)
+                        emit_block([*batch.values(), row, column], rows, blocking.columns)
                 if whole_panels < width:
-                    _emit_block(
-                        frame,
-                        op,
-                        [*corner, llvm.i64(whole_panels)],
-                        rows,
-                        width - whole_panels,
-                        blocking.lanes,
-                    )
+                    emit_block([*batch.values(), row, llvm.i64(whole_panels)], rows, width - whole_panels)
 
 
 def _emit_block(frame: Frame, op: Op, corner: list[llvm.Value], rows: int, columns: int, lanes: int) -> None:

@@ -48,7 +48,7 @@ class Evaluator:
     def indices(self, point: Point) -> list[llvm.Value]:
         """The position of the first lane."""
         return [
-            self.frame.code.add(self.counters[axis], offset) if axis in self.counters else llvm.i64(offset)
+            llvm.i64(offset) if axis is None or axis < 0 else self.frame.code.add(self.counters[axis], offset)
             for axis, offset in point
         ]
 

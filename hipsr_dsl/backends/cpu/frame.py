@@ -21,6 +21,10 @@ class Frame:
     options: Options
     scratch: llvm.Value
     buffers: dict[Value, Buffer]
+    streamable: set[Value]
+    grid: list[llvm.Value]
+    repeats: llvm.Value  # Roughly how often the current block runs in the whole launch.
+    program_ids: list[llvm.Value] = field(default_factory=list)
     scalars: dict[Value, llvm.Value] = field(default_factory=dict)
 
     def native_lanes(self, itemsize: int = 4) -> int:

@@ -34,6 +34,15 @@ class Nest:
         return [result for op in self.ops for result in op.results]
 
     @property
+    def values(self) -> list[Value]:
+        """The tiles that it computes or reads."""
+        return [value for value, _ in reach(each for op in self.ops for each in inputs(op)) if value.shape]
+
+    @property
+    def arithmetic(self) -> int:
+        return sum(value.type.is_float for value in self.values if value.op and value.op.is_elementwise)
+
+    @property
     def is_atomic(self) -> bool:
         return self.ops[0].name.startswith("atomic")
 

@@ -11,8 +11,10 @@ from hipsr_dsl.backends.cpu.frame import Frame
 from hipsr_dsl.backends.cpu.fusing import Nest, Schedule
 from hipsr_dsl.backends.cpu.nests import emit_nest
 from hipsr_dsl.backends.cpu.points import inputs
+from hipsr_dsl.backends.cpu.prefetching import Prefetcher
 from hipsr_dsl.backends.cpu.scans import emit_scan
 from hipsr_dsl.backends.cpu.scratch import Scratch
+from hipsr_dsl.backends.cpu.streaming import finish_streams, streamable_bases
 from hipsr_dsl.backends.cpu.turns import emit_turn
 from hipsr_dsl.backends.llvm import builder as llvm
 from hipsr_dsl.backends.llvm.elementwise import element_constant, llvm_element
@@ -29,7 +31,6 @@ _PARAMETERS = [
     ("ptr", "noalias align 64", "scratch"),
 ]
 _LOG = "@hipsr_log = global [65536 x i64] zeroinitializer"
-_TILE_OPS = {"dot": emit_dot, "scan": emit_scan, "turn": emit_turn}
 
 
 def write_kernel(
@@ -40,47 +41,72 @@ def write_kernel(
     attributes = f'nounwind "no-builtins" "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
     code = llvm.Function(module, symbol_for(program.name), _PARAMETERS, suffix=attributes)
     arguments, grid, first, last, scratch_start = code.parameters
-    frame = Frame(code, target, options, scratch_start, scratch.buffers)
+    sizes = [code.cast("zext", code.load("i32", code.offset(grid, "i32", axis)), "i64") for axis in range(3)]
+    programs = code.mul(code.mul(sizes[0], sizes[1]), sizes[2])
+    streamable = streamable_bases(program, target)
+    frame = Frame(code, target, options, scratch_start, scratch.buffers, streamable, sizes, programs)
     for slot, argument in enumerate(program.arguments):
         type = llvm_element(argument.value.type.element)
         held = code.load("i8" if type == "i1" else type, code.offset(arguments, "i64", slot))
         frame.scalars[argument.value] = code.cast("trunc", held, type)
 
-    sizes = [code.cast("zext", code.load("i32", code.offset(grid, "i32", axis)), "i64") for axis in range(3)]
-    row = code.binary("udiv", first, sizes[0])
-    start = [
-        code.binary("urem", first, sizes[0]),
-        code.binary("urem", row, sizes[1]),
-        code.binary("udiv", row, sizes[1]),
-    ]
-    ids = [code.variable(each) for each in start]
+    ids = []
+    remaining = first
+    for size in sizes:
+        ids.append(code.variable(code.binary("urem", remaining, size)))
+        remaining = code.binary("udiv", remaining, size)
     with code.count(first, last):
-        _Writer(frame, schedule, {"program_id": [each.get() for each in ids], "num_programs": sizes}).block(
-            program.body
-        )
-        carry = llvm.TRUE
-        for program_id, size in zip(ids, sizes, strict=True):
-            advanced = code.add(program_id.get(), code.cast("zext", carry, "i64"))
-            carry = code.compare("eq", advanced, size)
-            program_id.set(code.select(carry, llvm.i64(0), advanced))
+        frame.program_ids = [each.get() for each in ids]
+        next_ids = _next_program(frame)
+        _Writer(frame, schedule, Prefetcher(program, schedule), next_ids).block(program.body)
+        for variable, next_id in zip(ids, next_ids, strict=True):
+            variable.set(next_id)
+    if streamable:
+        finish_streams(code)
     code.ret()
     return str(module)
 
 
+def _next_program(frame: Frame) -> list[llvm.Value]:
+    code, carry, ids = frame.code, llvm.TRUE, []
+    for program_id, size in zip(frame.program_ids, frame.grid, strict=True):
+        advanced = code.add(program_id, code.cast("zext", carry, "i64"))
+        carry = code.compare("eq", advanced, size)
+        ids.append(code.select(carry, llvm.i64(0), advanced))
+    return ids
+
+
 class _Writer:
-    def __init__(self, frame: Frame, schedule: Schedule, grid: dict[str, list[llvm.Value]]) -> None:
-        self.frame, self.code, self.schedule, self.grid = frame, frame.code, schedule, grid
+    def __init__(
+        self, frame: Frame, schedule: Schedule, prefetcher: Prefetcher, next_ids: list[llvm.Value]
+    ) -> None:
+        self.frame, self.code, self.schedule = frame, frame.code, schedule
+        self.prefetcher, self.next_ids = prefetcher, next_ids
 
     def block(self, block: Block) -> None:
+        frame = self.frame
         for step in self.schedule.steps[block]:
-            if isinstance(step, Nest):
-                emit_nest(self.frame, step)
-            elif step.name in _TILE_OPS:
-                _TILE_OPS[step.name](self.frame, step)
-            elif step.blocks:
-                {"for": self.for_loop, "while": self.while_loop, "if": self.branches}[step.name](step)
-            elif step.name not in ("reinterpret", "barrier") and (result := self.scalar(step)):
-                self.frame.scalars[step.result] = result
+            next_tiles = self.prefetcher.next_tiles(frame, step, self.next_ids)
+            match step:
+                case Nest():
+                    emit_nest(frame, step, next_tiles)
+                case Op(name="dot"):
+                    emit_dot(frame, step, next_tiles)
+                case Op(name="scan"):
+                    emit_scan(frame, step)
+                case Op(name="turn"):
+                    emit_turn(frame, step)
+                case Op(name="for"):
+                    self.for_loop(step)
+                case Op(name="while"):
+                    self.while_loop(step)
+                case Op(name="if"):
+                    self.branches(step)
+                case Op(name="reinterpret" | "barrier"):
+                    pass
+                case _:
+                    if result := self.scalar(step):
+                        frame.scalars[step.result] = result
 
     def scalar(self, op: Op) -> llvm.Value | None:
         frame, code = self.frame, self.code
@@ -89,7 +115,7 @@ class _Writer:
             case "constant":
                 return element_constant(op.result.type.element, op.attributes["value"])
             case "program_id" | "num_programs":
-                return self.grid[op.name][op.attributes["axis"]]
+                return (frame.program_ids if op.name == "program_id" else frame.grid)[op.attributes["axis"]]
             case "reshape":
                 return operands[0]
             case "address":
@@ -115,11 +141,16 @@ class _Writer:
         body = op.blocks[0]
         carried = _Carried(self.frame, op.results)
         carried.assign(op.operands[3:])
-        with self.code.count(*(self.frame.scalars[bound] for bound in op.operands[:3])) as index:
+        start, stop, step = (self.frame.scalars[bound] for bound in op.operands[:3])
+        outer_repeats = self.frame.repeats
+        trips = self.code.add(self.code.binary("udiv", self.code.sub(self.code.sub(stop, start), 1), step), 1)
+        self.frame.repeats = self.code.mul(outer_repeats, self.code.resize(trips, "i64"))
+        with self.code.count(start, stop, step) as index:
             self.frame.scalars[body.arguments[0]] = index
             carried.bind(body.arguments[1:])
             self.block(body)
             carried.assign(body.yields)
+        self.frame.repeats = outer_repeats
         carried.bind(op.results)
 
     def while_loop(self, op: Op) -> None:

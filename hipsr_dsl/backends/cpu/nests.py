@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 from hipsr_dsl.backends.cpu import memory
 from hipsr_dsl.backends.cpu.evaluating import Evaluator
 from hipsr_dsl.backends.cpu.frame import Frame
 from hipsr_dsl.backends.cpu.fusing import Nest
-from hipsr_dsl.backends.cpu.points import inputs, reach, whole
+from hipsr_dsl.backends.cpu.points import inputs, whole
+from hipsr_dsl.backends.cpu.prefetching import NextTile
 from hipsr_dsl.backends.cpu.reductions import RowReduction, reduce_across_rows
 from hipsr_dsl.backends.cpu.rows import Row
+from hipsr_dsl.backends.cpu.streaming import plan_streams, store_streaming
 from hipsr_dsl.backends.llvm import builder as llvm
 from hipsr_dsl.backends.llvm.elementwise import llvm_element
 from hipsr_dsl.ir.program import Op
@@ -19,37 +22,32 @@ _UNROLL = 4  # Independent vectors in flight, and so accumulators for each reduc
 _LONGEST_UNROLLED_BODY = 60
 
 
-def emit_nest(frame: Frame, nest: Nest) -> None:
+def emit_nest(frame: Frame, nest: Nest, next_tiles: list[NextTile]) -> None:
     if nest.is_atomic:
         _emit_atomic(frame, nest)
         return
     narrow, wide = _choose_lanes(frame, nest)
     with frame.loops(nest.shape, (axis for axis in range(len(nest.shape)) if axis != nest.axis)) as counters:
-        _RowLoops(Row(frame, nest, counters), narrow, wide).emit()
+        _RowLoops(Row(frame, nest, counters), narrow, wide, next_tiles).emit()
 
 
 def _choose_lanes(frame: Frame, nest: Nest) -> tuple[int, int]:
     """The vector length for the edges of a row, and for its full zone."""
     length = nest.shape[nest.axis]
-    values = [
-        value for value, _ in reach(element for op in nest.ops for element in inputs(op)) if value.shape
-    ]
     native = frame.native_lanes(
-        max((value.type.itemsize for value in values if value.type.is_float), default=4)
+        max((value.type.itemsize for value in nest.values if value.type.is_float), default=4)
     )
     if any(op.name == "reduce" and "identity" not in op.attributes for op in nest.ops):
         return (math.gcd(native, length),) * 2  # With no identity to pad with, every lane must count.
     narrow = min(native, 1 << (length - 1).bit_length())
-    arithmetic = sum(
-        value.type.is_float and value.op is not None and value.op.is_elementwise for value in values
-    )
-    unroll = _UNROLL if arithmetic <= _LONGEST_UNROLLED_BODY else 1
+    unroll = _UNROLL if nest.arithmetic <= _LONGEST_UNROLLED_BODY else 1
     return narrow, max(narrow, min(native * unroll, 1 << length.bit_length() - 1))
 
 
 class _RowLoops:
-    def __init__(self, row: Row, narrow: int, wide: int) -> None:
-        self.row, self.narrow, self.wide = row, narrow, wide
+    def __init__(self, row: Row, narrow: int, wide: int, next_tiles: list[NextTile]) -> None:
+        self.row, self.narrow, self.wide, self.next_tiles = row, narrow, wide, next_tiles
+        self.streams = plan_streams(row, wide)
         self.frame, self.code, self.nest = row.frame, row.frame.code, row.nest
         self.point = whole(self.nest.shape)
         self.counter = self.code.variable(llvm.i64(0))
@@ -71,7 +69,9 @@ class _RowLoops:
                         self.emit_full_zone()
                 count = self.counter.get()
                 continue_while(self.code.compare("slt", count, row.dead_start))
-                self.emit_vector(row.partial(count, self.narrow), self.nest.ops)
+                lanes = self.lanes_at(count)
+                self.emit_vector(row.partial(count, self.narrow, self.in_tile(lanes)), self.nest.ops)
+                self.counter.set(self.code.add(count, lanes))
             if row.has_dead_zone:
                 self.emit_dead_zone()
         for reduction in self.reductions.values():
@@ -82,7 +82,11 @@ class _RowLoops:
         with self.code.loop() as continue_while:
             count = self.counter.get()
             continue_while(self.code.compare("sle", count, last))
-            self.emit_vector(self.row.full(count, self.wide), self.nest.ops)
+            evaluate = self.row.full(count, self.wide)
+            for tile in self.next_tiles:
+                tile.fetch_vector(self.code, evaluate.counters, self.wide)
+            self.emit_vector(evaluate, self.nest.ops, self.streams)
+            self.counter.set(self.code.binary("add", count, self.wide, "nsw nuw"))
 
     def emit_dead_zone(self) -> None:
         code, row, start = self.code, self.row, self.counter.get()
@@ -92,16 +96,36 @@ class _RowLoops:
             if reduction.can_repeat and row.settles(*inputs(op)[0])
         ]
         with code.when(code.compare("slt", start, row.length)):
-            evaluate = row.dead(start, 1)
+            evaluate = row.dead(start, 1, llvm.TRUE)
             for op in settled:
                 self.reductions[op].add_repeated(evaluate(*inputs(op)[0]), code.sub(row.length, start))
         with code.loop() as continue_while:
             count = self.counter.get()
             continue_while(code.compare("slt", count, row.length))
-            self.emit_vector(row.dead(count, self.narrow), [op for op in self.nest.ops if op not in settled])
+            lanes = self.lanes_at(count)
+            evaluate = row.dead(count, self.narrow, self.in_tile(lanes))
+            self.emit_vector(evaluate, [op for op in self.nest.ops if op not in settled])
+            self.counter.set(code.add(count, lanes))
 
-    def emit_vector(self, evaluate: Evaluator, ops: list[Op]) -> None:
-        """One vector of each op, then on to the next."""
+    def lanes_at(self, count: llvm.Value) -> llvm.Value:
+        """How much of a narrow vector counts: it stops at the row's end, and at the start of a stream."""
+        code, row, lanes = self.code, self.row, llvm.i64(self.narrow)
+        if not self.streams and self.nest.shape[self.nest.axis] % self.narrow == 0:
+            return lanes
+        stop = row.length
+        if self.streams:
+            stop = code.select(
+                code.compare("slt", count, row.full_start), code.minimum(row.full_start, stop), stop
+            )
+        return code.minimum(lanes, code.sub(stop, count))
+
+    def in_tile(self, lanes: llvm.Value) -> llvm.Value:
+        if lanes.known:
+            return llvm.TRUE
+        limit = self.code.splat(self.code.resize(lanes, "i32"), self.narrow)
+        return self.code.compare("slt", llvm.constant_vector("i32", range(self.narrow)), limit)
+
+    def emit_vector(self, evaluate: Evaluator, ops: list[Op], streams: Mapping[Op, llvm.Value] = {}) -> None:
         frame, point = self.frame, self.point
         for op in ops:
             if op in self.reductions:
@@ -117,10 +141,10 @@ class _RowLoops:
             elif (mask := evaluate(op.operands[2], point)).known != 0:
                 values = evaluate.vector(op.operands[3], point)
                 address = evaluate.address(op, point, llvm_element(op.operands[3].type.element))
-                memory.store(frame, address, evaluate.active(mask), values)
-        self.counter.set(
-            self.code.binary("add", evaluate.counters[self.nest.axis], evaluate.lanes, "nsw nuw")
-        )
+                if op in streams and mask.known:
+                    store_streaming(self.code, values, address, streams[op])
+                else:
+                    memory.store(frame, address, evaluate.active(mask), values)
 
 
 def _emit_atomic(frame: Frame, nest: Nest) -> None:

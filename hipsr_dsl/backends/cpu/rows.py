@@ -68,11 +68,10 @@ class Row:
     def full(self, counter: llvm.Value, lanes: int) -> Evaluator:
         return self._evaluator(counter, lanes, self._true_when_full, self.starts_when_full, llvm.TRUE)
 
-    def partial(self, counter: llvm.Value, lanes: int) -> Evaluator:
-        return self._evaluator(counter, lanes, {}, self._starts_always, self._in_tile(counter, lanes))
+    def partial(self, counter: llvm.Value, lanes: int, in_tile: llvm.Value) -> Evaluator:
+        return self._evaluator(counter, lanes, {}, self._starts_always, in_tile)
 
-    def dead(self, counter: llvm.Value, lanes: int) -> Evaluator:
-        in_tile = self._in_tile(counter, lanes)
+    def dead(self, counter: llvm.Value, lanes: int, in_tile: llvm.Value) -> Evaluator:
         evaluator = self._evaluator(counter, lanes, self._false_when_dead, self._starts_always, in_tile)
         evaluator.recomputes = lambda copy, point: copy in self._own_copies or self.settles(copy, point)
         return evaluator
@@ -114,13 +113,6 @@ class Row:
         return Evaluator(
             self.frame, counters, self.nest.axis, lanes, known, starts, in_tile, self.uniform.recomputes
         )
-
-    def _in_tile(self, counter: llvm.Value, lanes: int) -> llvm.Value:
-        if self.nest.shape[self.nest.axis] % lanes == 0:
-            return llvm.TRUE
-        code = self.frame.code
-        left = code.resize(code.sub(self.length, counter), "i32")
-        return code.compare("slt", llvm.constant_vector("i32", range(lanes)), code.splat(left, lanes))
 
     def _find_start(self, access: Op, point: Point) -> None:
         base, offsets, _, data = access.operands

@@ -14,7 +14,7 @@ from hipsr_dsl.errors import OutOfResources
 from hipsr_dsl.ir.program import Block, Program, Type, Value
 
 MAX_SCRATCH_BYTES = 1 << 29
-_CACHE_LINE = 64
+CACHE_LINE = 64
 _SLACK = 256  # The last vector of a ragged tile reaches past its end.
 
 
@@ -115,7 +115,7 @@ class Scratch:
             if first == last and owner.op and owner.op.name == "copy":
                 continue  # Only its own nest reads it, from registers.
             size = _buffer(owner, 0).size_bytes
-            size += -size % _CACHE_LINE
+            size += -size % CACHE_LINE
             live = sorted(each for each in live if each[2] >= first)
             start = 0
             for taken, end, _ in live:
