@@ -43,7 +43,7 @@ def emit_dot(frame: Frame, op: Op, next_tiles: list[NextTile]) -> None:
 
 
 def _emit_block(frame: Frame, op: Op, corner: list[llvm.Value], rows: int, columns: int, lanes: int) -> None:
-    code, (left, right, addend) = frame.code, op.operands
+    code, (left, right, _) = frame.code, op.operands
     *batch, top, first_column = corner
     row_indices = [code.add(top, row) for row in range(rows)]
     starts = range(0, columns, lanes)

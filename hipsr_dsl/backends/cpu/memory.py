@@ -19,7 +19,8 @@ def load(frame: Frame, address: llvm.Value, mask: llvm.Value, other: llvm.Value)
     if mask.known and address.lanes == 1:
         return code.load(type, address)
     if other.lanes > 1 and (mask.known or _masks_in_hardware(frame, other, address)):
-        name = f"llvm.masked.{'load' if address.lanes == 1 else 'gather'}.{llvm.mangle(type)}.{llvm.mangle(address.type)}"
+        kind = "load" if address.lanes == 1 else "gather"
+        name = f"llvm.masked.{kind}.{llvm.mangle(type)}.{llvm.mangle(address.type)}"
         return code.call(name, type, address, code.splat(mask, other.lanes), other)
     lanes = code.variable(other)
     with code.when(_all(code, mask)) as otherwise:

@@ -1,0 +1,110 @@
+"""Masks become trip counts, so every way in which one can cut a row has to give NumPy's result."""
+
+import ctypes
+import mmap
+
+import numpy as np
+import pytest
+
+import hipsr_dsl as hipsr
+import hipsr_dsl.language as tl
+
+INT_MAX = 2**31 - 1
+
+
+@hipsr.kernel(do_not_specialize=["low", "high"])
+def copy_between(x, y, totals, low, high, BLOCK: tl.constexpr):
+    i = tl.arange(0, BLOCK)
+    inside = (i >= low) & (i < high)
+    values = tl.load(x + i, mask=inside, other=3)
+    tl.store(y + i, values, mask=inside)
+    tl.store(totals, tl.sum(values.to(tl.int32)))
+    tl.store(totals + 1, tl.min(values).to(tl.int32))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("block", [77, 256])
+def test_every_interval_of_a_row(dtype, block):
+    x = (np.arange(block) % 50 + 4).astype(dtype)
+    edges = [-INT_MAX - 1, -5, 0, 1, 7, 8, 9, 31, 32, 33, 64, 70, block - 1, block, block + 1, INT_MAX]
+    for low in edges:
+        for high in edges:
+            y, totals = np.zeros_like(x), np.zeros(2, np.int32)
+            copy_between[(1,)](x, y, totals, low, high, block)
+            inside = (np.arange(block) >= low) & (np.arange(block) < high)
+            loaded = np.where(inside, x, 3).astype(np.int32)
+            assert y.tolist() == np.where(inside, x, 0).tolist(), (low, high)
+            assert totals.tolist() == [loaded.sum(), loaded.min()], (low, high)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.int64])
+def test_a_mask_whose_index_wraps_around(dtype):
+    @hipsr.kernel
+    def mark(bounds, y):
+        i = tl.arange(0, 128)
+        tl.store(y + i, 1, mask=tl.load(bounds) + i.to(bounds.dtype.element_ty) < tl.load(bounds + 1))
+
+    limits = np.iinfo(dtype)
+    for start in (limits.max - 40, limits.min, limits.max // 2 - 40):
+        for limit in (limits.min, limits.min + 50, limits.max - 9, limits.max, limits.max // 2 + 9):
+            bounds, y = np.array([start, limit], dtype), np.zeros(128, np.int32)
+            mark[(1,)](bounds, y)
+            assert y.tolist() == (bounds[0] + np.arange(128, dtype=dtype) < bounds[1]).tolist()
+
+
+def test_offsets_that_are_contiguous_only_in_part():
+    @hipsr.kernel(do_not_specialize=["start", "n"])
+    def read(x, y, start, n):
+        i = tl.arange(0, 128)
+        tl.store(y + i, tl.load(x + (start + i) % n))
+        tl.store(y + 128 + i, tl.load(x + tl.minimum(start + i, n)))
+        tl.store(y + 256 + i, tl.load(x + tl.where(start + i < n, start + i, 0)))
+        tl.store(y + 384 + i, tl.load(x + tl.maximum(start + i, n)))
+
+    memory = np.arange(-500, 500, dtype=np.float32)
+    for start in (-100, -1, 0, 5, 190):
+        for n in (1, 7, 64, 100, 200, 400):
+            y, i = np.zeros((4, 128), np.float32), start + np.arange(128)
+            read[(1,)](memory[500:], y, start, n)
+            np.testing.assert_array_equal(
+                y, [np.fmod(i, n), np.minimum(i, n), np.where(i < n, i, 0), np.maximum(i, n)]
+            )
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32])
+def test_masked_lanes_on_either_side_are_never_touched(dtype):
+    page = mmap.PAGESIZE
+    pages = np.frombuffer(mmap.mmap(-1, 3 * page), np.uint8)
+    for start in (0, 2 * page):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + start), page, 0) == 0
+    guarded = pages[page : 2 * page].view(dtype)
+
+    @hipsr.kernel
+    def increment(x, n):
+        i = tl.arange(0, 8192) - 3
+        inside = (i >= 0) & (i < n)
+        tl.store(x + i, tl.load(x + i, mask=inside) + 1, mask=inside)
+
+    increment[(1,)](guarded, len(guarded))
+    assert guarded.tolist() == [1] * len(guarded)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("skew", [0, 1, 5])
+def test_streamed_rows_at_any_alignment(dtype, skew):
+    @hipsr.kernel
+    def double_rows(x, y, totals, n):
+        i = tl.program_id(0) * n + tl.arange(0, 4096)
+        inside = tl.arange(0, 4096) < n
+        values = tl.load(x + i, mask=inside, other=1)
+        tl.store(y + i, values * 2, mask=inside)
+        tl.store(totals + tl.program_id(0), tl.sum(values.to(tl.float32)))
+
+    rows, n = 2400, 3001
+    x = np.random.default_rng(0).integers(0, 9, (rows, n), np.int8).astype(dtype)
+    memory, totals = np.full(rows * n + 16, -1, dtype), np.zeros(rows, np.float32)
+    compiled = double_rows[(rows,)](x, memory[skew:], totals, n)
+    assert "movnt" in compiled.asm["isa"] or "%" not in compiled.asm["isa"]
+    assert np.array_equal(memory[skew : skew + x.size], x.ravel() * 2)
+    assert set(memory[:skew]) | set(memory[skew + x.size :]) == {-1}
+    assert np.array_equal(totals, x.sum(1, np.float32) + 4096 - n)
