@@ -17,6 +17,7 @@ from hipsr_dsl.errors import HipsrError
 from hipsr_dsl.version import __version__
 
 SUBCOMMANDS: dict[str, str] = {  # The name of the module, and its line in the help.
+    "check": "compile the kernels that a script launches for GPUs, and hold them to budgets",
 }
 
 

@@ -62,8 +62,8 @@ class Launchable:
         options = options_for(self.__name__, keywords, call.signature, place.target)
         if 0 in axes:
             return None
-        for launches in recording.ACTIVE["lists"]:
-            launches.append(self._record(grid, arguments, keywords))
+        for watcher in recording.ACTIVE["watchers"]:
+            watcher(self._record(grid, arguments, keywords))
         variant = self._variant(call.signature, place.target, options)
         execute(variant.compiled, place, axes, call)
         return variant.compiled

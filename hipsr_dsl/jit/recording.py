@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hipsr_dsl.jit.compiled import CompiledKernel
 
-# The lists being filled. It is a dictionary entry so that native launches can guard on it.
-ACTIVE: dict[str, tuple[list[Launch], ...]] = {"lists": ()}
+# It is a dictionary entry so that native launches can guard on it.
+ACTIVE: dict[str, tuple[Callable[[Launch], None], ...]] = {"watchers": ()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,8 +31,15 @@ class Launch:
 def record_launches() -> Iterator[list[Launch]]:
     """Yield a list that gains a `Launch` for each kernel launched, by any thread, inside the block."""
     launches: list[Launch] = []
-    ACTIVE["lists"] += (launches,)
-    try:
+    with watch_launches(launches.append):
         yield launches
+
+
+@contextlib.contextmanager
+def watch_launches(watcher: Callable[[Launch], None]) -> Iterator[None]:
+    """Call `watcher` just before each launch inside the block."""
+    ACTIVE["watchers"] += (watcher,)
+    try:
+        yield
     finally:
-        ACTIVE["lists"] = tuple(other for other in ACTIVE["lists"] if other is not launches)
+        ACTIVE["watchers"] = tuple(other for other in ACTIVE["watchers"] if other is not watcher)

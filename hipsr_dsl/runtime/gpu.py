@@ -240,7 +240,7 @@ class DeviceKernel:
             self._function, self._dynamic_lds = driver.load_function(self._module, artifact)
 
     def launch(self, grid: Grid, values: Values, stream: int, keep_alive: tuple[object, ...] = ()) -> None:
-        """Queue the kernel on `stream`, holding `keep_alive` until a later call finds that it has finished."""
+        """Queue the kernel on `stream`. `keep_alive` is held until a later call finds it finished."""
         driver, buffer, (x, y, z), limits = self._driver, self._buffer, grid, self._largest_grid
         if x > limits[0] or y > limits[1] or z > limits[2]:
             raise ValueError(

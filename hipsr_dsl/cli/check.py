@@ -1,0 +1,171 @@
+"""`hipsr check`: runs scripts on the CPU, and compiles each kernel that they launch for GPUs."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import operator
+import runpy
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from hipsr_dsl.errors import CompileError, HipsrError
+from hipsr_dsl.jit.recording import Launch, watch_launches
+from hipsr_dsl.targets import GpuTarget, find_target
+
+
+class Budget(NamedTuple):
+    flag: str
+    resource: str
+    heading: str
+    is_broken: Callable[[int, int], bool]
+    help: str
+
+
+BUDGETS = [
+    Budget("--max-vgprs", "vgprs", "VGPRs", operator.gt, "vector registers in a thread"),
+    Budget("--max-spills", "spills", "spills", operator.gt, "registers spilled to memory"),
+    Budget("--max-lds", "lds_bytes", "LDS", operator.gt, "bytes of LDS in a workgroup"),
+    Budget("--min-occupancy", "occupancy", "occupancy", operator.lt, "waves that fit on one SIMD"),
+]
+
+
+@dataclasses.dataclass
+class Finding:
+    """One variant of a kernel on one target."""
+
+    kernel: str
+    target: str
+    constants: str
+    resources: dict[str, int]
+    problems: list[str]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "paths", nargs="+", type=Path, metavar="PATH", help="a script, or a directory of them"
+    )
+    parser.add_argument(
+        "--target",
+        required=True,
+        nargs="+",
+        action="extend",
+        help="GPUs, such as gfx942 gfx1100 or gfx942,sm_90",
+    )
+    for budget in BUDGETS:
+        parser.add_argument(budget.flag, dest=budget.resource, type=_count, metavar="N", help=budget.help)
+    parser.add_argument("--json", action="store_true", help="print a list of objects instead of a table")
+    parser.add_argument(
+        "--args", nargs=argparse.REMAINDER, default=[], help="pass all that follows to the scripts"
+    )
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    names = [name for listed in arguments.target for name in listed.split(",")]
+    limits = {budget: getattr(arguments, budget.resource) for budget in BUDGETS}
+    checker = Checker(names, {budget: limit for budget, limit in limits.items() if limit is not None})
+    scripts = [script for path in arguments.paths for script in _scripts_at(path)]
+    # The scripts' own output goes to stderr, which leaves stdout to the report.
+    with watch_launches(checker.check), contextlib.redirect_stdout(sys.stderr):
+        failed = [str(script) for script in scripts if not _succeeds(script, arguments.args)]
+
+    findings = list(checker.findings.values())
+    if arguments.json:
+        print(json.dumps([dataclasses.asdict(finding) for finding in findings], indent=2))
+    elif findings:
+        print(_report(findings))
+    if failed:
+        raise HipsrError(f"{', '.join(failed)} failed, so later launches were not checked")
+    if not findings:
+        raise HipsrError("no kernel was launched, so nothing was checked")
+    return int(any(finding.problems for finding in findings))
+
+
+class Checker:
+    """Compiles at each launch, while globals are as the launch saw them, and keeps no tensors."""
+
+    def __init__(self, targets: Sequence[str], limits: dict[Budget, int]) -> None:
+        self._targets, self._limits = [find_target(name) for name in targets], limits
+        self.findings: dict[object, Finding] = {}
+        for target in self._targets:
+            if limits and not isinstance(target, GpuTarget):
+                raise HipsrError(f"budgets apply to GPUs, and {target.name} is a CPU")
+
+    def check(self, launch: Launch) -> None:
+        plain = {name: value for name, value in launch.kwargs.items() if isinstance(value, int | str)}
+        constants = " ".join(f"{name}={value}" for name, value in plain.items())
+        for target in self._targets:
+            name = launch.kernel.__name__
+            if (failure := (launch.kernel, target, constants)) in self.findings:
+                continue
+            try:
+                compiled = launch.compile(target.name)
+            except CompileError as error:
+                self.findings[failure] = Finding(name, target.name, constants, {}, [str(error)])
+            else:
+                problems = self._broken_budgets(compiled.resources)
+                self.findings[compiled.id] = Finding(
+                    name, target.name, constants, compiled.resources, problems
+                )
+
+    def _broken_budgets(self, resources: dict[str, int]) -> list[str]:
+        problems = []
+        for budget, limit in self._limits.items():
+            if (used := resources.get(budget.resource)) is None:
+                problems.append(
+                    f"{budget.flag} cannot be checked: this target's driver assigns the registers"
+                )
+            elif budget.is_broken(used, limit):
+                problems.append(f"{budget.heading}: {used} breaks {budget.flag} {limit}")
+        return problems
+
+
+def _scripts_at(path: Path) -> list[Path]:
+    if not path.exists():
+        raise HipsrError(f"{path} does not exist")
+    return sorted(path.glob("[!_.]*.py")) if path.is_dir() else [path]
+
+
+def _succeeds(script: Path, arguments: list[str]) -> bool:
+    saved = sys.argv, sys.path.copy()
+    sys.argv = [str(script), *arguments]
+    sys.path.insert(0, str(script.resolve().parent))
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+    except SystemExit as exit:
+        if isinstance(exit.code, str):
+            print(exit.code)
+        return not exit.code
+    except Exception as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_code.co_filename != str(script):
+            frames = frames.tb_next
+        traceback.print_exception(error.with_traceback(frames))
+        return False
+    finally:
+        sys.argv, sys.path[:] = saved
+    return True
+
+
+def _report(findings: list[Finding]) -> str:
+    rows = [["kernel", "target", *(budget.heading for budget in BUDGETS), "result", "constants"]]
+    for finding in findings:
+        figures = [str(finding.resources.get(budget.resource, "-")) for budget in BUDGETS]
+        verdict = "FAILED" if finding.problems else "ok"
+        rows.append([finding.kernel, finding.target, *figures, verdict, finding.constants])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    for finding in findings:
+        lines += [f"\n{finding.kernel} for {finding.target}: {problem}" for problem in finding.problems]
+    return "\n".join(lines)
