@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from hipsr_dsl.backends.llvm.builder import TRUE, Value, constant, element_of, i32, poison
+from hipsr_dsl.backends.llvm.builder import TRUE, Value, constant, element_of, i32, lanes_of
 from hipsr_dsl.backends.simulator.amd_matrix import mfma_registers, wmma_registers
 from hipsr_dsl.backends.simulator.lane import Intrinsics, LaneCode, size_of
 from hipsr_dsl.backends.simulator.matrix import decode, multiply
@@ -160,10 +160,7 @@ def _swap_rows(code: LaneCode, width: str, first: Value, second: Value, *_: Valu
     """Swaps the odd runs of `width` lanes in `first` with the even runs in `second`."""
     is_odd = (code.index & int(width)).differs(0)
     taken = code.exchange(code.select(is_odd, first, second), code.index ^ int(width))
-    pair = poison(code.returns)
-    for index, item in enumerate([code.select(is_odd, taken, first), code.select(is_odd, second, taken)]):
-        pair = code.emit(code.returns, f"insertvalue {pair}, {item}, {index}")
-    return pair
+    return code.structure([code.select(is_odd, taken, first), code.select(is_odd, second, taken)])
 
 
 # Buffers. A resource is an i128: the base, then the extent in bytes.
@@ -315,7 +312,7 @@ def _dot2(code: LaneCode, format: str | None, a: Value, b: Value, c: Value, clam
 
 @intrinsic(r"cvt\.(?:pk\.)?f32\.(fp8|bf8)")
 def _widen_fp8(code: LaneCode, format: str, packed: Value, part: Value) -> Value:
-    count = poison(code.returns).lanes
+    count = lanes_of(code.returns)
     start = count * (_immediate(part) & (4 // count - 1))
     chosen = code.shuffle(decode(code, packed, _format(code, format)), range(start, start + count))
     return code.cast("fptrunc", chosen, element_of(code.returns))

@@ -82,6 +82,13 @@ class LaneCode(Code):
         address = address & 0xFFFFFFFF if space == "lds" else address
         return self.wait(space, address, size, alignment, int(writes)).pointer()
 
+    def structure(self, fields: Sequence[Value]) -> Value:
+        """The intrinsic's result, where it has several."""
+        result = self.zero(self.returns)
+        for index, field in enumerate(fields):
+            result = self.emit(self.returns, f"insertvalue {result}, {field}, {index}")
+        return result
+
     def zero(self, type: str) -> Value:
         return Value(type, "zeroinitializer")
 

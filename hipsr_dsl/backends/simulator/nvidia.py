@@ -1,0 +1,108 @@
+"""Stand-ins for the `llvm.nvvm` intrinsics, from NVIDIA's PTX manual."""
+
+from __future__ import annotations
+
+from hipsr_dsl.backends.llvm.builder import Value, constant
+from hipsr_dsl.backends.simulator.lane import Intrinsics, LaneCode, size_of
+from hipsr_dsl.backends.simulator.matrix import Registers, decode, multiply
+from hipsr_dsl.backends.simulator.words import Word
+
+INTRINSICS = Intrinsics("llvm.nvvm.")
+intrinsic = INTRINSICS.define
+
+_WHOLE_WARP = 0xFFFFFFFF
+
+
+@intrinsic(r"read\.ptx\.sreg\.(tid|ctaid|nctaid)\.([xyz])")
+def _special_register(code: LaneCode, name: str, axis: str) -> Word:
+    if name == "tid":
+        return code.lane.thread if axis == "x" else code.word(0)
+    return (code.group.program_id if name == "ctaid" else code.group.grid)["xyz".index(axis)]
+
+
+@intrinsic(r"barrier\.cta\.sync\.aligned\.all")
+def _barrier(code: LaneCode, _: Value) -> None:
+    code.wait(None)
+
+
+@intrinsic(r"bar\.warp\.sync")
+def _converge(code: LaneCode, members: Value) -> None:
+    _require_members(code, code.word(members))
+
+
+def _require_members(code: LaneCode, members: Word | int) -> None:
+    present = code.ballot(1)
+    with code.when(present.differs(members)):
+        code.fail("the lanes {0:#x} reach an instruction that waits for the lanes {1:#x}", present, members)
+
+
+@intrinsic(r"shfl\.sync\.(idx|bfly|up|down)")
+def _shuffle(code: LaneCode, mode: str, members: Value, value: Value, operand: Value, bounds: Value) -> Value:
+    _require_members(code, code.word(members))
+    own, step, segment = code.index, code.word(operand) & 31, code.word(bounds) >> 8 & 31
+    limit = own & segment | code.word(bounds) & 31 & ~segment
+    if mode == "up":
+        return code.exchange(value, code.choose(own >= limit + step, own - step, own))
+    source = {"idx": own & segment | step & ~segment, "bfly": own ^ step, "down": own + step}[mode]
+    return code.exchange(value, code.choose(limit >= source, source, own))
+
+
+@intrinsic(r"(ex2|lg2|rcp|rsqrt|sqrt)\.approx(\.ftz)?(?:\.f)?")
+def _approximation(code: LaneCode, name: str, flushes: str | None, value: Value) -> Value:
+    flush = code.flush_subnormal if flushes else lambda value: value
+    value = flush(value)
+    if name != "rcp":
+        value = code.intrinsic({"ex2": "exp2", "lg2": "log2"}.get(name, "sqrt"), value)
+    return flush(code.binary("fdiv", constant(value.type, 1), value) if name[0] == "r" else value)
+
+
+@intrinsic(r"ldmatrix\.sync\.aligned\.m8n8\.x([124])(\.trans)?\.b16")
+def _load_matrices(code: LaneCode, count: str, transposes: str | None, row: Value) -> Value:
+    """Lanes 8i to 8i + 7 name the rows of matrix i. A lane takes two elements of each, along a row or a column."""
+    _require_members(code, _WHOLE_WARP)
+    own_row = code.access("lds", code.word(row), code.choose(code.index < 8 * int(count), 16, 0), 16, False)
+    registers = []
+    for matrix in range(int(count)):
+        halves = []
+        for half in range(2):
+            major, minor = code.index // 4, code.index % 4 * 2 + half
+            row_index, column = (minor, major) if transposes else (major, minor)
+            start = code.exchange(own_row, row_index + 8 * matrix)
+            halves.append(code.load("i16", code.offset(start, "i16", column.value)))
+        registers.append(code.bitcast(code.pack(halves), "i32"))
+    return code.structure(registers) if len(registers) > 1 else registers[0]
+
+
+def mma_registers(m: int, k: int, element_bytes: int) -> Registers:
+    """Lanes come in fours. Each four has a row of A and D and a column of B, and splits K between its lanes."""
+    run = max(1, 4 // element_bytes)  # The elements in one register.
+
+    def a(lane: int, element: int) -> tuple[int, int]:
+        register = element // run
+        return lane // 4 + register % 2 * 8, (register // 2 * 4 + lane % 4) * run + element % run
+
+    def b(lane: int, element: int) -> tuple[int, int]:
+        return (element // run * 4 + lane % 4) * run + element % run, lane // 4
+
+    def d(lane: int, element: int) -> tuple[int, int]:
+        return lane // 4 + element // 2 * 8, lane % 4 * 2 + element % 2
+
+    return Registers(m, 8, k, a, b, d)
+
+
+_MMA_FORMATS = {"f32.f32": ("float16", 2), "bf16": ("bfloat16", 2), "s8": ("int8", 1), "f64": ("float64", 8)}
+
+
+@intrinsic(r"mma\.m(8|16)n8k(\d+)\.row\.col\.(f32\.f32|bf16|s8|f64)")
+def _mma(code: LaneCode, m: str, k: str, types: str, *operands: Value) -> Value:
+    format, element_bytes = _MMA_FORMATS[types]
+    b_count = int(k) * 8 * element_bytes // 32 // size_of(operands[0].type)
+    a_count = b_count * int(m) // 8
+    word = f"i{8 * size_of(operands[0].type)}"
+    a, b = (
+        decode(code, code.pack([code.bitcast(register, word) for register in registers]), format)
+        for registers in (operands[:a_count], operands[a_count : a_count + b_count])
+    )
+    c = code.pack(operands[a_count + b_count :])
+    d = multiply(code, mma_registers(int(m), int(k), element_bytes), a, b, c)
+    return code.structure([code.extract(d, index) for index in range(d.lanes)])
