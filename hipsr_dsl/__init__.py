@@ -12,6 +12,7 @@ from hipsr_dsl.jit.arithmetic import cdiv, next_power_of_2
 from hipsr_dsl.jit.compiled import CompiledKernel
 from hipsr_dsl.jit.kernel import Kernel, kernel
 from hipsr_dsl.jit.recording import record_launches
+from hipsr_dsl.language.annotations import In, InOut, Out
 from hipsr_dsl.runtime.simulator import count_accesses
 from hipsr_dsl.version import __version__
 
@@ -21,7 +22,10 @@ __all__ = [
     "CompiledKernel",
     "DeviceError",
     "HipsrError",
+    "In",
+    "InOut",
     "Kernel",
+    "Out",
     "OutOfResources",
     "SimulationError",
     "__version__",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -20,8 +21,78 @@ class dtype:
     def itemsize(self) -> int:
         return max(1, self.primitive_bitwidth // 8)
 
+    @property
+    def scalar(self) -> dtype:
+        return self
+
+    @property
+    def int_bitwidth(self) -> int:
+        return self.primitive_bitwidth
+
+    @property
+    def fp_mantissa_width(self) -> int:
+        return _FLOAT_FORMATS[self.name][0]
+
+    @property
+    def exponent_bias(self) -> int:
+        return _FLOAT_FORMATS[self.name][1]
+
+    def is_floating(self) -> bool:
+        return self.kind == "float"
+
+    def is_standard_floating(self) -> bool:
+        return self.kind == "float" and self.primitive_bitwidth > 8
+
+    def is_fp8(self) -> bool:
+        return self.kind == "float" and self.primitive_bitwidth == 8
+
+    def is_int(self) -> bool:
+        return self.kind != "float"
+
+    def is_int_signed(self) -> bool:
+        return self.kind == "int"
+
+    def is_int_unsigned(self) -> bool:
+        return self.kind == "uint"
+
+    def is_bool(self) -> bool:
+        return self.primitive_bitwidth == 1
+
+    def is_ptr(self) -> bool:
+        return False
+
+    def is_block(self) -> bool:
+        return False
+
+    def get_int_min_value(self) -> int:
+        return -(1 << (self.primitive_bitwidth - 1)) if self.kind == "int" else 0
+
+    def get_int_max_value(self) -> int:
+        return (1 << (self.primitive_bitwidth - (self.kind == "int"))) - 1
+
+    def __getattr__(self, attribute: str) -> Callable[[], bool]:
+        """The tests for one type: `is_fp32()`, `is_int8()` and so on."""
+        name = attribute.removeprefix("is_")
+        if name == attribute or (name not in BY_NAME and name != "fp8e4b15"):
+            raise AttributeError(f"a dtype has no attribute {attribute!r}")
+        return lambda: self.name == name
+
+    def __reduce__(self) -> tuple[Callable[[str], dtype], tuple[str]]:
+        return _named, (self.name,)
+
     def __repr__(self) -> str:
         return self.name
+
+
+def _named(name: str) -> dtype:
+    return BY_NAME[name]
+
+
+# Mantissa bits and exponent bias.
+_FLOAT_FORMATS = {
+    **{"fp8e4nv": (3, 7), "fp8e4b8": (3, 8), "fp8e5": (2, 15), "fp8e5b16": (2, 16)},
+    **{"fp16": (10, 15), "bf16": (7, 127), "fp32": (23, 127), "fp64": (52, 1023)},
+}
 
 
 int1 = dtype("int1", "uint", 1, "i1", "bool")

@@ -1,0 +1,74 @@
+"""Which variables a function may still read, so that branches and loops carry no others."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable
+
+Names = frozenset[str]
+
+
+def _names(node: ast.AST, context: type[ast.expr_context]) -> Names:
+    return frozenset(
+        each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, context)
+    )
+
+
+class Liveness:
+    """For each statement, the names that it may assign and those that may be read after it."""
+
+    def __init__(self, definition: ast.FunctionDef) -> None:
+        self.after: dict[ast.stmt, Names] = {}
+        self.at_head: dict[ast.stmt, Names] = {}  # Of a loop: read by a later iteration, or after the last.
+        self._assigned: dict[ast.stmt, Names] = {}
+        self._before_block(definition.body, frozenset(), frozenset())
+
+    def assigned(self, statements: Iterable[ast.stmt]) -> Names:
+        return frozenset().union(*(self._assigned.get(statement, ()) for statement in statements))
+
+    def _before_block(self, block: list[ast.stmt], live: Names, at_exit: Names) -> Names:
+        """`at_exit` is what is live after a `break` or `continue`."""
+        for statement in reversed(block):
+            self.after[statement] = live
+            live = self._before(statement, live, at_exit)
+        return live
+
+    def _before(self, statement: ast.stmt, live: Names, at_exit: Names) -> Names:
+        match statement:
+            case ast.If(test, body, orelse):
+                sides = [self._before_block(side, live, at_exit) for side in (body, orelse)]
+                self._assigned[statement] = self.assigned(body + orelse)
+                return _names(test, ast.Load).union(*sides)
+            case ast.For() | ast.While():
+                return self._before_loop(statement, live)
+            case ast.Break() | ast.Continue():
+                return at_exit
+        read, bound = _names(statement, ast.Load), _names(statement, ast.Store)
+        self._assigned[statement] = bound
+        if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
+            targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+            for target in targets:
+                self._note_item_assignment(statement, target)
+                live -= _names(target, ast.Store)
+        elif isinstance(statement, ast.AugAssign):
+            self._note_item_assignment(statement, statement.target)
+            read |= bound
+        return read if isinstance(statement, ast.Return) else read | live
+
+    def _note_item_assignment(self, statement: ast.stmt, target: ast.expr) -> None:
+        """`t[i] = x` gives `t` a new tuple."""
+        while isinstance(target, ast.Subscript):
+            target = target.value
+        if isinstance(target, ast.Name):
+            self._assigned[statement] |= {target.id}
+
+    def _before_loop(self, loop: ast.For | ast.While, live: Names) -> Names:
+        index = _names(loop.target, ast.Store) if isinstance(loop, ast.For) else frozenset()
+        read = _names(loop.iter if isinstance(loop, ast.For) else loop.test, ast.Load)
+        head = live | read if isinstance(loop, ast.While) else live
+        # What an iteration reads before assigning does not depend on what is live after it.
+        head |= self.at_head.get(loop) or self._before_block(loop.body, head, head) - index
+        self.at_head[loop] = head
+        self._before_block(loop.body, head, head)
+        self._assigned[loop] = self.assigned(loop.body) | index
+        return head | read

@@ -1,0 +1,93 @@
+"""Python's operators. On compile-time values they are Python's own; on tensors they build ops."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from hipsr_dsl import language
+from hipsr_dsl.errors import CompileError
+from hipsr_dsl.ir_builder import arithmetic, operators
+from hipsr_dsl.ir_builder.values import static, tensor, to_numeric
+from hipsr_dsl.language.elementwise import logical_or
+
+Rule = Callable[..., Any]
+
+
+def _contains(item: Any, container: Any) -> Any:
+    if isinstance(item, tensor) and isinstance(container, tuple):
+        return functools.reduce(logical_or, (apply(ast.Eq(), item, each) for each in container), False)
+    return item in container
+
+
+def _logical_not(value: Any) -> Any:
+    return arithmetic.invert(arithmetic.truth(value)) if isinstance(value, tensor) else not value
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    _refuse_huge(exponent if isinstance(base, int) and abs(base) > 1 else 0)
+    return base**exponent
+
+
+def _shift_left(value: Any, amount: Any) -> Any:
+    _refuse_huge(amount)
+    return value << amount
+
+
+def _refuse_huge(bits: Any) -> None:
+    if isinstance(bits, int) and bits > 1 << 16:
+        raise CompileError(f"this integer would have more than {bits:,} bits")
+
+
+def _comparison(relation: str) -> tuple[Rule, Rule]:
+    return getattr(operator, relation), functools.partial(operators.compare, relation)
+
+
+def _always(rule: Rule) -> tuple[Rule, Rule]:
+    return rule, rule
+
+
+# For each operator, its rule at compile time and its rule on tensors.
+_RULES: dict[type, tuple[Rule, Rule]] = {
+    ast.Add: (operator.add, operators.add),
+    ast.Sub: (operator.sub, operators.subtract),
+    ast.Mult: (operator.mul, arithmetic.multiply),
+    ast.Div: (operator.truediv, arithmetic.divide),
+    ast.FloorDiv: (operator.floordiv, arithmetic.floor_divide),
+    ast.Mod: (operator.mod, arithmetic.remainder),
+    ast.Pow: (_power, arithmetic.power),
+    ast.MatMult: _always(language.dot),
+    ast.LShift: (_shift_left, arithmetic.shift_left),
+    ast.RShift: (operator.rshift, arithmetic.shift_right),
+    ast.BitAnd: (operator.and_, arithmetic.bitwise_and),
+    ast.BitOr: (operator.or_, arithmetic.bitwise_or),
+    ast.BitXor: (operator.xor, arithmetic.bitwise_xor),
+    ast.USub: (operator.neg, arithmetic.negate),
+    ast.UAdd: (operator.pos, to_numeric),
+    ast.Invert: (operator.invert, arithmetic.invert),
+    ast.Not: _always(_logical_not),
+    ast.Eq: _comparison("eq"),
+    ast.NotEq: _comparison("ne"),
+    ast.Lt: _comparison("lt"),
+    ast.LtE: _comparison("le"),
+    ast.Gt: _comparison("gt"),
+    ast.GtE: _comparison("ge"),
+    ast.Is: _always(operator.is_),
+    ast.IsNot: _always(operator.is_not),
+    ast.In: _always(_contains),
+    ast.NotIn: _always(lambda item, container: _logical_not(_contains(item, container))),
+}
+
+
+def apply(symbol: ast.AST, *operands: Any) -> Any:
+    at_compile_time, at_run_time = _RULES[type(symbol)]
+    if not any(isinstance(operand, tensor) for operand in operands):
+        return at_compile_time(*operands)
+    if isinstance(symbol, ast.Eq | ast.NotEq) and any(operand is None for operand in operands):
+        return isinstance(symbol, ast.NotEq)
+    if isinstance(symbol, ast.Mult) and any(isinstance(operand, tuple) for operand in operands):
+        return at_compile_time(*map(static, operands))
+    return at_run_time(*operands)

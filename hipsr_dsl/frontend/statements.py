@@ -1,0 +1,370 @@
+"""Compiles a function's statements.
+
+`return`, `break` and `continue` set flags, which are variables like any other. What follows a statement
+that may have set them runs under an `if`.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from hipsr_dsl import language
+from hipsr_dsl.errors import CompileError
+from hipsr_dsl.frontend import operators
+from hipsr_dsl.frontend.expressions import Evaluator, unsupported
+from hipsr_dsl.frontend.liveness import Names
+from hipsr_dsl.ir_builder import arithmetic, control
+from hipsr_dsl.ir_builder.control import Variables
+from hipsr_dsl.ir_builder.merging import DEAD, Unusable, from_parts
+from hipsr_dsl.ir_builder.ranges import plan_counter
+from hipsr_dsl.ir_builder.values import Number, describe, static, tensor, to_tensor
+from hipsr_dsl.source import DeviceFunction
+
+# Each flag implies the one before.
+SKIPPING = ".skipping"  # The rest of the iteration, or of the function, is not to run.
+BROKE = ".broke"  # Nor is any further iteration.
+RETURNED = ".returned"
+RESULT = ".result"
+_EXITS = frozenset({SKIPPING, BROKE, RETURNED, RESULT})
+_COUNTER = ".counter"
+
+
+class FunctionCompiler(Evaluator):
+    def __init__(self, function: DeviceFunction, arguments: Variables) -> None:
+        super().__init__(
+            function, {**arguments, SKIPPING: False, BROKE: False, RETURNED: False, RESULT: DEAD}
+        )
+        self.liveness = self.source.liveness
+        self.live_at_exit: Names = frozenset()  # After a `break` or `continue` here.
+        self.assigned_at: dict[str, ast.expr] = {}
+
+    def compile(self) -> Any:
+        """Build the body, and give its result."""
+        self._run_block([*self.function.tree.body, _RETURN_NONE])
+        if isinstance(result := self.variables[RESULT], Unusable):
+            raise result.error
+        return None if result is DEAD else result
+
+    def bind(self, target: ast.expr, value: Any) -> None:
+        super().bind(target, value)
+        if isinstance(target, ast.Name):
+            self.assigned_at[target.id] = target
+
+    def _run_block(self, block: list[ast.stmt]) -> None:
+        pending = block[::-1]
+        while pending and not self._is_certain(SKIPPING):
+            if isinstance(static(self.variables[SKIPPING]), tensor):
+                rest = pending[::-1]
+                self._unless_skipping(
+                    functools.partial(self._run_block, rest), rest, self._live_after(rest[-1])
+                )
+                return
+            statement = pending.pop()
+            self.builder.count_step()
+            if statement is not _RETURN_NONE:
+                self.go_to(statement)
+            if isinstance(statement, ast.If):
+                self._run_if(statement, pending)
+            elif rule := getattr(self, f"_run_{type(statement).__name__}", None):
+                rule(statement)
+            else:
+                raise unsupported(statement)
+
+    def _is_certain(self, flag: str) -> bool:
+        return bool(static(self.variables[flag]) == 1)
+
+    def _live_after(self, statement: ast.stmt) -> Names:
+        return self.liveness.after.get(statement, frozenset())
+
+    # Simple statements.
+
+    def _run_Pass(self, node: ast.Pass) -> None:
+        pass
+
+    def _run_Expr(self, node: ast.Expr) -> None:
+        self.evaluate(node.value)
+
+    def _run_Assign(self, node: ast.Assign) -> None:
+        value = _to_run_time(self.evaluate(node.value))
+        for target in node.targets:
+            self.bind(target, value)
+
+    def _run_AnnAssign(self, node: ast.AnnAssign) -> None:
+        if node.value is not None:
+            value = self.evaluate(node.value)
+            is_constexpr = "constexpr" in ast.unparse(node.annotation) or self._means_constexpr(
+                node.annotation
+            )
+            self.bind(node.target, value if is_constexpr else _to_run_time(value))
+
+    def _means_constexpr(self, annotation: ast.expr) -> bool:
+        try:
+            return (
+                isinstance(annotation, ast.Name) and self.function.lookup(annotation.id) is language.constexpr
+            )
+        except KeyError:
+            return False
+
+    def _run_AugAssign(self, node: ast.AugAssign) -> None:
+        value = operators.apply(node.op, self.evaluate(node.target), self.evaluate(node.value))
+        self.bind(node.target, _to_run_time(value))
+
+    def _run_Assert(self, node: ast.Assert) -> None:
+        condition, message = static(self.evaluate(node.test)), self.evaluate(node.msg) if node.msg else ""
+        if isinstance(condition, tensor):
+            self.builder.call(language.device_assert, condition, message)
+        elif not condition:
+            raise CompileError(f"assertion failed{f': {message}' if message else ''}")
+
+    def _run_Return(self, node: ast.Return) -> None:
+        self.variables[RESULT] = self.evaluate(node.value) if node.value else None
+        self.variables.update({SKIPPING: True, BROKE: True, RETURNED: True})
+
+    def _run_Break(self, node: ast.Break) -> None:
+        self.variables.update({SKIPPING: True, BROKE: True})
+
+    def _run_Continue(self, node: ast.Continue) -> None:
+        self.variables[SKIPPING] = True
+
+    # Branches.
+
+    def _run_if(self, node: ast.If, pending: list[ast.stmt]) -> None:
+        """`pending` holds the statements that follow, last first."""
+        condition = self.evaluate_condition(node.test)
+        if isinstance(condition, bool):
+            pending.extend(reversed(node.body if condition else node.orelse))
+            return
+        sides, live = [node.body, node.orelse], self._live_after(node)
+        if pending and any(map(_always_exits, sides)):  # What follows belongs to the side that goes on.
+            sides = [side if _always_exits(side) else side + pending[::-1] for side in sides]
+            live = self._live_after(pending[0])
+            pending.clear()
+        first, second = (functools.partial(self._run_block, side) for side in sides)
+        self._branch(condition, first, second, sides[0] + sides[1], live)
+
+    def _unless_skipping(self, run: Callable[[], None], statements: list[ast.stmt], live: Names) -> None:
+        flags = self.variables
+        implied = {flag: True for flag in (SKIPPING, BROKE, RETURNED) if flags[flag] is flags[SKIPPING]}
+
+        def go_on() -> None:
+            self.variables.update({SKIPPING: False, BROKE: False, RETURNED: False, RESULT: DEAD})
+            run()
+
+        goes_on = arithmetic.invert(flags[SKIPPING])
+        self._branch(goes_on, go_on, lambda: self.variables.update(implied), statements, live)
+
+    def _branch(
+        self,
+        condition: tensor,
+        if_true: Callable[[], None],
+        if_false: Callable[[], None],
+        statements: list[ast.stmt],
+        live: Names,
+    ) -> None:
+        before, place = self.variables, self.builder.place
+        assigned = self.liveness.assigned(statements)
+        merged = sorted(assigned & (live | self.live_at_exit))
+        line = place().line if place else 0
+
+        def path(run: Callable[[], None]) -> Variables:
+            self.variables = dict(before)
+            run()
+            self.builder.place, after = place, self.variables
+            kept = {flag: after[flag] for flag in sorted(_EXITS)}
+            if self._is_certain(RETURNED):
+                return kept
+            is_leaving = self._is_certain(SKIPPING)
+            return kept | {
+                name: after.get(name, DEAD if is_leaving else _one_sided(name, line)) for name in merged
+            }
+
+        conflict = functools.partial(_conflict, line)
+        results = control.branch(condition, lambda: path(if_true), lambda: path(if_false), conflict)
+        self.variables = {name: value for name, value in before.items() if name not in assigned} | results
+        for name in merged:
+            if self.variables.get(name, DEAD) is DEAD:
+                self.variables.pop(name, None)
+
+    # Loops.
+
+    def _run_For(self, node: ast.For) -> None:
+        _refuse_else(node)
+        iterable = self.evaluate(node.iter)
+        self.go_to(node.iter)
+        outer, self.live_at_exit = (
+            self.live_at_exit,
+            self.liveness.at_head[node] if _has_exit(node.body) else frozenset(),
+        )
+        if type(iterable) is language.range:
+            self._run_counted(node, iterable)
+        else:
+            self._run_unrolled(node, self.unrolled(iterable))
+        self._leave_loop(outer)
+
+    def _run_While(self, node: ast.While) -> None:
+        _refuse_else(node)
+        outer, self.live_at_exit = (
+            self.live_at_exit,
+            self.liveness.at_head[node] if _has_exit(node.body) else frozenset(),
+        )
+        self._run_while(node, lambda: self.evaluate_condition(node.test), lambda: None)
+        self._leave_loop(outer)
+
+    def _leave_loop(self, outer_live: Names) -> None:
+        self.live_at_exit = outer_live
+        self.variables[SKIPPING] = self.variables[BROKE] = self.variables[RETURNED]
+
+    def _run_unrolled(self, node: ast.For, items: Iterable[Any]) -> None:
+        def iteration(item: Any) -> None:
+            self.bind(node.target, item)
+            self._run_block(node.body)
+
+        for item in items:
+            broke = self.variables[SKIPPING] = self.variables[BROKE]
+            if isinstance(static(broke), tensor):
+                self._unless_skipping(functools.partial(iteration, item), [node], self.liveness.at_head[node])
+            elif not static(broke):
+                iteration(item)
+
+    def _run_counted(self, node: ast.For, loop: language.range) -> None:
+        counter = plan_counter(*loop.bounds)
+        if not _has_exit(node.body, ast.Break):
+
+            def body(count: tensor, carried: Variables) -> Variables:
+                return iterate(carried, lambda: self.bind(node.target, counter.to_index(count)))
+
+            hints = {"num_stages": static(loop.num_stages)} if loop.num_stages is not None else {}
+            iterate = self._iteration(node)
+            self._carry(node, lambda initial: control.counted_loop(counter.bounds, initial, body, hints))
+            return
+        start, stop, step = counter.bounds
+        name = f"{_COUNTER}{node.lineno}"
+
+        def advance() -> None:
+            self.bind(node.target, counter.to_index(self.variables[name]))
+            self.variables[name] = arithmetic.add(self.variables[name], step)
+
+        self.variables[name] = start
+        self._run_while(node, lambda: arithmetic.compare("lt", self.variables[name], stop), advance, name)
+
+    def _run_while(
+        self, node: ast.For | ast.While, test: Callable[[], Any], begin: Callable[[], None], *hidden: str
+    ) -> None:
+        before, iterate = self.variables, self._iteration(node)
+
+        def goes_on(carried: Variables) -> tensor:
+            self.variables = before | carried
+            return to_tensor(control.choose(to_tensor(self.variables[BROKE]), lambda: False, test))
+
+        def build(initial: Variables) -> Variables:
+            return control.while_loop(initial, goes_on, lambda carried: iterate(carried, begin))
+
+        self._carry(node, build, *hidden)
+
+    def _iteration(self, node: ast.For | ast.While) -> Callable[[Variables, Callable[[], None]], Variables]:
+        before, place = self.variables, self.builder.place
+
+        def iterate(carried: Variables, begin: Callable[[], None]) -> Variables:
+            self.variables = before | carried | {flag: before[flag] for flag in _EXITS}
+            begin()
+            self._run_block(node.body)
+            self.builder.place = place
+            return self.variables
+
+        return iterate
+
+    def _carry(
+        self, node: ast.For | ast.While, build: Callable[[Variables], Variables], *hidden: str
+    ) -> None:
+        """Build a run-time loop around the variables that it changes and that are read again."""
+        before, assigned = self.variables, self.liveness.assigned([node])
+        names = [name for name in sorted(assigned & self.liveness.at_head[node]) if name in before]
+        initial = {name: before[name] for name in (*hidden, *names) if not isinstance(before[name], Unusable)}
+        if _has_exit(node.body, ast.Break):
+            initial[BROKE] = to_tensor(False)
+        if _has_exit(node.body, ()):
+            initial |= {RETURNED: to_tensor(False), RESULT: DEAD}
+        entered_at = dict(self.assigned_at)
+        try:
+            results = build(initial)
+        except control.TypeChange as change:
+            raise self._type_change(change, entered_at.get(change.name)) from None
+        ended = {name: _ends_with_loop(name, node.lineno) for name in assigned & self._live_after(node)}
+        self.variables = (
+            {name: value for name, value in before.items() if name not in assigned} | ended | results
+        )
+
+    def _type_change(self, change: control.TypeChange, origin: ast.expr | None) -> CompileError:
+        name, before, after = change.name, change.before, change.after
+        if name not in self.assigned_at:
+            return _conflict(0, name, before, after)
+        self.go_to(self.assigned_at[name])
+        fix = "Give it one type throughout, or use two variables."
+        if type(after) is tensor and isinstance(static(before), Number):
+            kind, start = f"tl.{after.dtype.array_name}".replace("bool", "int1"), static(before)
+            call = (
+                f"tl.full({list(after.shape)}, {start}, {kind})"
+                if start
+                else f"tl.zeros({list(after.shape)}, {kind})"
+            )
+            fix = f"Start it with that type: {name} = {call}"
+        line = f" (line {origin.lineno})" if origin else ""
+        return CompileError(
+            f"`{name}` changes type inside a loop",
+            f"It enters the loop as {describe(before)}{line}, and this makes it {describe(after)}.\n{fix}",
+        )
+
+
+_RETURN_NONE = ast.Return(None)
+
+
+def _to_run_time(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return from_parts(type(value), [_to_run_time(item) for item in value])
+    return to_tensor(value) if isinstance(value, Number) else value
+
+
+def _always_exits(block: list[ast.stmt]) -> bool:
+    last = block[-1] if block else None
+    if isinstance(last, ast.If):
+        return _always_exits(last.body) and _always_exits(last.orelse)
+    return isinstance(last, ast.Return | ast.Break | ast.Continue)
+
+
+def _has_exit(block: list[ast.stmt], own: Any = (ast.Break, ast.Continue)) -> bool:
+    """Whether a loop's body holds a `return`, or outside inner loops a statement of the kinds in `own`."""
+    return any(
+        isinstance(statement, ast.Return)
+        or isinstance(statement, own)
+        or (isinstance(statement, ast.If) and _has_exit(statement.body + statement.orelse, own))
+        or (isinstance(statement, ast.For | ast.While) and _has_exit(statement.body, ()))
+        for statement in block
+    )
+
+
+def _refuse_else(loop: ast.For | ast.While) -> None:
+    if loop.orelse:
+        raise CompileError(
+            "a loop in a kernel cannot have an `else`", "Set a flag before `break`, and test it."
+        )
+
+
+def _one_sided(name: str, line: int) -> Unusable:
+    cause = f"`{name}` is assigned on only one side of the run-time `if` on line {line}"
+    return Unusable(CompileError(cause, "Give it a value before the `if`."))
+
+
+def _ends_with_loop(name: str, line: int) -> Unusable:
+    cause = f"`{name}` is assigned only inside the loop on line {line}, which may not run"
+    return Unusable(CompileError(cause, "Give it a value before the loop."))
+
+
+def _conflict(line: int, name: str, first: Any, second: Any) -> CompileError:
+    subject = "the function returns" if name == RESULT else f"after the `if` on line {line}, `{name}` is"
+    return CompileError(
+        f"{subject} {describe(first)} on one path and {describe(second)} on another",
+        "Give both one dtype and shape, or make the condition a tl.constexpr.",
+    )

@@ -1,0 +1,187 @@
+"""What a variable looks like where paths of control meet.
+
+A form covers every value that the variable may have there. It says which parts are the same on all
+paths, and which are slots: tensors that an `scf` op has to carry.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from hipsr_dsl import dtypes
+from hipsr_dsl.dtypes import dtype
+from hipsr_dsl.errors import CompileError
+from hipsr_dsl.ir_builder.builder import Shape
+from hipsr_dsl.ir_builder.casts import adopt, kind_rank
+from hipsr_dsl.ir_builder.pointers import base_address
+from hipsr_dsl.ir_builder.shapes import broadcast
+from hipsr_dsl.ir_builder.values import Buffer, Number, Pointer, Record, constant, literal_dtype, tensor
+
+DEAD = object()  # The value of a variable on a path that will never read it.
+
+
+@dataclass(frozen=True)
+class Unusable:
+    """A variable with no one type. That is an error only if it is read."""
+
+    error: CompileError
+
+
+class Mismatch(Exception):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class Fixed:
+    value: Any
+
+
+@dataclass(frozen=True)
+class Slot:
+    dtype: dtype
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class PointerForm:
+    element: dtype
+    origins: frozenset[Buffer | None]
+    base: Fixed | Slot
+    offsets: Slot
+
+
+@dataclass(frozen=True)
+class Group:
+    kind: type
+    parts: tuple[Form, ...]
+
+
+Form = Fixed | Slot | PointerForm | Group
+_ADDRESS = Slot(dtypes.int64, ())
+
+
+def parts_of(value: tuple[Any, ...] | Record) -> tuple[Any, ...]:
+    if isinstance(value, tuple):
+        return value
+    return tuple(getattr(value, field.name) for field in dataclasses.fields(value))  # type: ignore[arg-type]
+
+
+def from_parts(kind: type, parts: list[Any]) -> Any:
+    return tuple(parts) if kind is tuple else kind(*parts)
+
+
+def form_of(value: Any) -> Form:
+    """The form in which each of the value's tensors is a slot."""
+    if isinstance(value, Pointer):
+        base = Fixed(value.base) if isinstance(value.base, Buffer) else _ADDRESS
+        return PointerForm(
+            value.dtype.element_ty, value.origins, base, Slot(value.offsets.dtype, value.shape)
+        )
+    if isinstance(value, tensor):
+        return Slot(value.dtype, value.shape)
+    if isinstance(value, tuple | Record):
+        return Group(type(value), tuple(map(form_of, parts_of(value))))
+    return Fixed(value)
+
+
+def widen(form: Form, value: Any) -> Form:
+    """The form that covers `value` too, which is `form` itself if it already does. Else `Mismatch`."""
+    if value is DEAD:
+        return form
+    match form:
+        case Fixed():
+            return _widen_fixed(form, value)
+        case Slot() if type(value) is tensor and (value.dtype, value.shape) == (form.dtype, form.shape):
+            return form
+        case Slot() if isinstance(value, Number) and kind_rank(literal_dtype(value)) <= kind_rank(form.dtype):
+            return form
+        case PointerForm() if isinstance(value, Pointer):
+            return _widen_pointer(form, value)
+        case Group() if type(value) is form.kind and len(parts_of(value)) == len(form.parts):
+            return Group(form.kind, tuple(map(widen, form.parts, parts_of(value))))
+    raise Mismatch
+
+
+def _widen_fixed(form: Fixed, value: Any) -> Form:
+    known = form.value
+    if _is_same(known, value):
+        return form
+    if known is DEAD:
+        return form_of(value)
+    if isinstance(known, tuple | Record):
+        return widen(Group(type(known), tuple(map(Fixed, parts_of(known)))), value)
+    if isinstance(known, tensor):
+        return widen(form_of(known), value)
+    if isinstance(known, Number) and isinstance(value, tensor):
+        return widen(form_of(value), known)
+    if (
+        isinstance(known, Number)
+        and isinstance(value, Number)
+        and literal_dtype(known) is literal_dtype(value)
+    ):
+        return Slot(literal_dtype(known), ())
+    raise Mismatch
+
+
+def _widen_pointer(form: PointerForm, value: Pointer) -> PointerForm:
+    if (value.dtype.element_ty, value.shape) != (form.element, form.offsets.shape):
+        raise Mismatch
+    base = form.base if isinstance(form.base, Fixed) and form.base.value is value.base else _ADDRESS
+    offsets = Slot(dtypes.int64, value.shape) if value.offsets.dtype is dtypes.int64 else form.offsets
+    return PointerForm(form.element, form.origins | value.origins, base, offsets)
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    if first is second or type(first) is not type(second) or isinstance(first, tuple | Record):
+        return first is second
+    if isinstance(first, tensor):
+        return (
+            first.constant is not None
+            and first.type == second.type
+            and _is_same(first.constant, second.constant)
+        )
+    return repr(first) == repr(second) if isinstance(first, float) else bool(first == second)
+
+
+def slots_of(form: Form) -> Iterator[Slot]:
+    match form:
+        case Slot():
+            yield form
+        case PointerForm():
+            yield from slots_of(form.base)
+            yield form.offsets
+        case Group():
+            for part in form.parts:
+                yield from slots_of(part)
+
+
+def take_apart(form: Form, value: Any) -> Iterator[tensor]:
+    """The tensor for each slot."""
+    if value is DEAD:
+        yield from (constant(0, slot.dtype, slot.shape) for slot in slots_of(form))
+        return
+    match form:
+        case Slot():
+            yield broadcast(adopt(value, form.dtype), form.shape)
+        case PointerForm():
+            if isinstance(form.base, Slot):
+                yield base_address(value.base)
+            yield from take_apart(form.offsets, value.offsets)
+        case Group():
+            for part, item in zip(form.parts, parts_of(value), strict=True):
+                yield from take_apart(part, item)
+
+
+def put_together(form: Form, tensors: Iterator[tensor]) -> Any:
+    match form:
+        case Fixed():
+            return form.value
+        case Slot():
+            return next(tensors)
+        case PointerForm():
+            return Pointer(put_together(form.base, tensors), next(tensors), form.element, form.origins)
+        case Group():
+            return from_parts(form.kind, [put_together(part, tensors) for part in form.parts])

@@ -1,0 +1,74 @@
+"""Reductions and scans along one axis."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from hipsr_dsl.errors import CompileError
+from hipsr_dsl.ir import mlir
+from hipsr_dsl.ir.locations import to_frames
+from hipsr_dsl.ir.program import Type
+from hipsr_dsl.ir.program_reader import reduction_identity
+from hipsr_dsl.ir_builder.builder import Draft, Shape, current
+from hipsr_dsl.ir_builder.casts import convert
+from hipsr_dsl.ir_builder.shapes import reshape, with_size
+from hipsr_dsl.ir_builder.values import constant, describe, emit, tensor
+
+Combiner = Callable[..., Any]  # Takes scalars (left..., right...) and gives one value for each tile.
+
+
+def reduce_by_kind(x: tensor, axis: int, kind: str) -> tensor:
+    """`kind` is one of `vector.multi_reduction`'s."""
+    shape = with_size(x.shape, axis)
+    if x.shape[axis] == 1:
+        return reshape(x, shape)
+    start = constant(reduction_identity(kind, Type(x.dtype.mlir_name)), x.dtype, shape)
+    kind_attribute = mlir.ir.Attribute.parse(f"#vector.kind<{kind}>")
+    axes = mlir.ir.DenseI64ArrayAttr.get([axis])
+    return emit(
+        "vector.multi_reduction", [x, start], x.dtype, shape, kind=kind_attribute, reduction_dims=axes
+    )
+
+
+def reduce(tiles: Sequence[tensor], axis: int, combine: Combiner) -> list[tensor]:
+    shape = with_size(tiles[0].shape, axis)
+    if tiles[0].shape[axis] == 1:
+        return [reshape(tile, shape) for tile in tiles]
+    return _with_combiner("tile.reduce", tiles, shape, combine, {"axis": axis})
+
+
+def scan(tiles: Sequence[tensor], axis: int, combine: Combiner, reverse: bool) -> list[tensor]:
+    if tiles[0].shape[axis] == 1:
+        return list(tiles)
+    return _with_combiner("tile.scan", tiles, tiles[0].shape, combine, {"axis": axis, "reverse": reverse})
+
+
+def _with_combiner(
+    name: str, tiles: Sequence[tensor], shape: Shape, combine: Combiner, attributes: dict[str, Any]
+) -> list[tensor]:
+    builder, elements = current(), [tile.dtype for tile in tiles]
+    operands = [tile.handle for tile in tiles]
+    with Draft([builder.type(element) for element in elements * 2]) as body:
+        outer, builder.selects_only = builder.selects_only, True
+        combined = combine(*map(tensor, body.block.arguments, elements * 2))
+        builder.selects_only = outer
+        results = combined if isinstance(combined, tuple) else (combined,)
+        if len(results) != len(tiles):
+            raise CompileError(f"the combiner of {len(tiles)} tiles returns {describe(combined)}")
+        yielded = [convert(result, element).handle for result, element in zip(results, elements, strict=True)]
+        _check_elementwise(body.block)
+        builder.create("tile.yield", yielded)
+    op = builder.create(name, operands, [builder.type(each, shape) for each in elements], [body], attributes)
+    return [tensor(handle, element, shape) for handle, element in zip(op.results, elements, strict=True)]
+
+
+def _check_elementwise(block: mlir.ir.Block) -> None:
+    for op in block.operations:
+        is_tile = any(isinstance(result.type, mlir.ir.VectorType) for result in op.results)
+        if is_tile or not op.operation.name.startswith(("arith.", "math.")):
+            raise CompileError(
+                "a combiner can only do arithmetic on its scalar arguments",
+                "Move loops, tiles and memory accesses out of it.",
+                to_frames(op.location),
+            )

@@ -1,0 +1,83 @@
+"""Loads, stores and atomics."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from hipsr_dsl.errors import CompileError
+from hipsr_dsl.ir_builder import memory
+from hipsr_dsl.ir_builder.values import describe, tensor
+from hipsr_dsl.language.registry import builtin, method
+
+_SEMANTICS = ("acq_rel", "acquire", "release", "relaxed")
+_SCOPES = ("gpu", "cta", "sys")
+
+
+@builtin
+def load(
+    pointer: Any,
+    mask: Any = None,
+    other: Any = None,
+    boundary_check: Any = (),
+    padding_option: str = "",
+    cache_modifier: str = "",
+    eviction_policy: str = "",
+    volatile: bool = False,
+) -> tensor:
+    """Read memory. Where `mask` is false nothing is read, and the result is `other` or zero."""
+    return memory.load(pointer, mask, other, volatile)
+
+
+@method
+@builtin
+def store(
+    pointer: Any,
+    value: Any,
+    mask: Any = None,
+    boundary_check: Any = (),
+    cache_modifier: str = "",
+    eviction_policy: str = "",
+) -> None:
+    """Write `value`, converted to the pointer's type, where `mask` is true."""
+    memory.store(pointer, value, mask)
+
+
+def _ordering(sem: str | None, scope: str | None) -> dict[str, str]:
+    chosen = {"sem": sem or _SEMANTICS[0], "scope": scope or _SCOPES[0]}
+    for (name, value), allowed in zip(chosen.items(), (_SEMANTICS, _SCOPES), strict=True):
+        if value not in allowed:
+            raise CompileError(f"`{name}` is one of {', '.join(allowed)}, not {value!r}")
+    return chosen
+
+
+def _atomic(name: str, doc: str, signed: str, unsigned: str, floating: str = "") -> Callable[..., tensor]:
+    def update(
+        pointer: Any, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
+    ) -> tensor:
+        element = memory.to_pointer(pointer).dtype.element_ty
+        kind = {"int": signed, "uint": unsigned, "float": floating}[element.kind]
+        if not kind or (element.is_fp8() and kind != "xchg"):
+            raise CompileError(f"tl.{name} cannot update {element.array_name}, through {describe(pointer)}")
+        kind = "xor" if element.is_bool() and kind == "add" else kind
+        return memory.atomic("tile.atomic_rmw", pointer, mask, [val], kind=kind, **_ordering(sem, scope))
+
+    update.__name__, update.__qualname__ = name, name
+    update.__doc__ = f"Atomically {doc}. Returns what memory held before."
+    return method(builtin(update))
+
+
+atomic_add = _atomic("atomic_add", "add `val`", "add", "add", "fadd")
+atomic_max = _atomic("atomic_max", "keep the larger", "max", "umax", "fmax")
+atomic_min = _atomic("atomic_min", "keep the smaller", "min", "umin", "fmin")
+atomic_and = _atomic("atomic_and", "apply `& val`", "and", "and")
+atomic_or = _atomic("atomic_or", "apply `| val`", "or", "or")
+atomic_xor = _atomic("atomic_xor", "apply `^ val`", "xor", "xor")
+atomic_xchg = _atomic("atomic_xchg", "store `val`", "xchg", "xchg", "xchg")
+
+
+@method
+@builtin
+def atomic_cas(pointer: Any, cmp: Any, val: Any, sem: str | None = None, scope: str | None = None) -> tensor:
+    """Atomically store `val` where memory holds the bits of `cmp`. Returns what memory held before."""
+    return memory.atomic("tile.atomic_cas", pointer, None, [cmp, val], **_ordering(sem, scope))

@@ -1,0 +1,138 @@
+"""The running program: its place in the grid, its loops, and what it tells the compiler."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hipsr_dsl import dtypes
+from hipsr_dsl.errors import CompileError
+from hipsr_dsl.ir import mlir
+from hipsr_dsl.ir_builder.builder import current
+from hipsr_dsl.ir_builder.values import describe, static, static_int, tensor
+from hipsr_dsl.language.registry import builtin
+
+
+def _grid_query(name: str, axis: Any) -> tensor:
+    axis = static_int(axis, "a grid axis")
+    if axis not in (0, 1, 2):
+        raise CompileError(f"the grid's axes are 0, 1 and 2, not {axis}")
+    builder = current()
+    dimension = mlir.ir.Attribute.parse(f"#gpu.dim<{'xyz'[axis]}>")
+    index = builder.create(name, (), [mlir.ir.IndexType.get()], (), {"dimension": dimension}).result
+    return tensor(
+        builder.create("arith.index_cast", [index], [builder.type(dtypes.int32)]).result, dtypes.int32
+    )
+
+
+@builtin
+def program_id(axis: int) -> tensor:
+    """This program's index along an axis of the grid, as an int32."""
+    return _grid_query("gpu.block_id", axis)
+
+
+@builtin
+def num_programs(axis: int) -> tensor:
+    """The grid's size along an axis, as an int32."""
+    count = _grid_query("gpu.grid_dim", axis)
+    count.safe_divisor = True
+    return count
+
+
+@builtin
+def debug_barrier() -> None:
+    """Wait for the program's other waves. A program's accesses take effect in order without it."""
+    current().create("gpu.barrier")
+
+
+class range:
+    """Python's `range` for a run-time loop. `num_stages` is passed to the back end; other hints are ignored."""
+
+    is_builtin = True
+
+    def __init__(
+        self,
+        arg1: Any,
+        arg2: Any = None,
+        step: Any = None,
+        num_stages: int | None = None,
+        loop_unroll_factor: int | None = None,
+        disallow_acc_multi_buffer: bool = False,
+        flatten: bool = False,
+        warp_specialize: bool = False,
+        disable_licm: bool = False,
+    ) -> None:
+        self.bounds = (*((0, arg1) if arg2 is None else (arg1, arg2)), 1 if step is None else step)
+        self.num_stages = num_stages
+
+
+class static_range(range):
+    """A loop that is unrolled, so its index is a compile-time value."""
+
+    def __init__(self, arg1: Any, arg2: Any = None, step: Any = None) -> None:
+        super().__init__(arg1, arg2, step)
+
+
+@builtin
+def condition(arg1: Any, disable_licm: bool = False) -> Any:
+    """The condition of a `while` loop. The hint is ignored."""
+    return arg1
+
+
+@builtin
+def static_assert(cond: Any, msg: str = "") -> None:
+    """Refuse to compile unless a compile-time condition holds."""
+    if isinstance(static(cond), tensor):
+        raise CompileError(
+            f"tl.static_assert takes a compile-time condition, but this is {describe(cond)}",
+            "Use tl.device_assert to check at run time.",
+        )
+    if not static(cond):
+        raise CompileError(f"static assertion failed{f': {msg}' if msg else ''}")
+
+
+@builtin
+def static_print(
+    *values: Any, sep: str = " ", end: str = "\n", file: Any = None, flush: bool = False
+) -> None:
+    """Print while compiling. A tensor prints as its type."""
+    print(*values, sep=sep, end=end, file=file, flush=flush)
+
+
+@builtin
+def assume(cond: Any) -> None:
+    """A hint, which is ignored."""
+
+
+@builtin
+def multiple_of(input: Any, values: Any) -> Any:
+    """A hint, which is ignored. Returns `input`."""
+    return input
+
+
+@builtin
+def max_contiguous(input: Any, values: Any) -> Any:
+    """A hint, which is ignored. Returns `input`."""
+    return input
+
+
+@builtin
+def max_constancy(input: Any, values: Any) -> Any:
+    """A hint, which is ignored. Returns `input`."""
+    return input
+
+
+@builtin
+def expect_zero(x: Any, mask: Any) -> Any:
+    """A hint, which is ignored. Returns `x`."""
+    return x
+
+
+@builtin
+def inline_asm_elementwise(
+    asm: str, constraints: str, args: Any, dtype: Any, is_pure: bool, pack: int
+) -> Any:
+    """Always a `CompileError`: assembly is not portable."""
+    raise CompileError(
+        "inline assembly is written for one instruction set, so it cannot be part of a portable kernel",
+        "Write the operation with tl or libdevice functions.",
+    )
