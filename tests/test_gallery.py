@@ -43,7 +43,7 @@ def test_example_in_sixteen_bits(name, dtype, tolerance):
 @each_example
 @pytest.mark.parametrize(
     ("cpu", "machine", "register"),
-    [("x86-64-v3", 62, "%ymm"), ("x86-64-v4", 62, "%zmm"), ("aarch64", 183, "q0")],
+    [("x86-64-v3", 62, "%ymm"), ("x86-64-v4", 62, "%zmm"), ("aarch64", 183, ".4s")],
 )
 def test_example_compiles_to_vector_code_for_other_cpus(name, cpu, machine, register):
     function, _, inputs = load(name)
