@@ -58,6 +58,9 @@ class OpDefinition:
         """The attributes that generic form prints in `<{...}>`."""
         return {*self.attributes, *self.optional_attributes, *[SEGMENT_SIZES] * self.is_segmented}
 
+    def has(self, kind: type[Trait]) -> bool:
+        return any(isinstance(trait, kind) for trait in self.traits)
+
     def build(
         self, *operands: Any, results: Sequence[mlir.ir.Type] = (), **attributes: Any
     ) -> mlir.ir.Operation:
@@ -164,7 +167,8 @@ class OpDefinition:
                 allowed = "1" if group.count == "one" else "0 or 1"
                 raise op_error(
                     op,
-                    f"operand group starting at #{span.start} requires {allowed} element, but found {len(span)}",
+                    f"operand group starting at #{span.start} requires {allowed} element, "
+                    f"but found {len(span)}",
                 )
             for position in span:
                 _check_type(op, f"operand #{position}", group, op.operands[position].type)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from hipsr_dsl.errors import CompileError, SourceLocation
@@ -17,6 +17,13 @@ class Diagnostic(NamedTuple):
     message: str
     frames: Sequence[SourceLocation]  # Outermost first; empty when the place is unknown.
     notes: Sequence[Diagnostic] = ()
+
+
+Report = Callable[[Diagnostic], None]
+
+
+def ignore(found: Diagnostic) -> None:
+    """The `Report` of a caller that wants no remarks or warnings."""
 
 
 class InvalidIR(CompileError):

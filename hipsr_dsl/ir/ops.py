@@ -110,7 +110,8 @@ def _check_shape_region(
         if argument.type != type:
             raise op_error(
                 op,
-                f"shape region block argument {index} type '{argument.type}' does not match expected type '{type}'",
+                f"shape region block argument {index} type '{argument.type}' "
+                f"does not match expected type '{type}'",
             )
 
 

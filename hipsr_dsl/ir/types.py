@@ -67,6 +67,16 @@ def dynamic_axes(type: mlir.ir.ShapedType) -> list[int]:
     return [axis for axis in range(type.rank) if type.is_dynamic_dim(axis)]
 
 
+def byte_size(element: mlir.ir.Type) -> int | None:
+    """How much memory one element takes, if the type says."""
+    ir = mlir.ir
+    if isinstance(element, ir.ComplexType):
+        return 2 * (byte_size(element.element_type) or 0)
+    if isinstance(element, ir.IntegerType | ir.FloatType):
+        return -(-element.width // 8)
+    return 8 if isinstance(element, ir.IndexType) else None
+
+
 def is_resource(attribute: mlir.ir.Attribute) -> bool:
     return not isinstance(attribute, mlir.ir.DenseElementsAttr) and str(attribute).startswith(
         "dense_resource<"

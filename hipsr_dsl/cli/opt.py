@@ -1,0 +1,121 @@
+"""`hipsr opt`: reads hipsr, verifies it, runs passes and prints it, with the flags of hip-ep's tool."""
+
+from __future__ import annotations
+
+import argparse
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from hipsr_dsl.errors import HipsrError
+from hipsr_dsl.ir import mlir
+from hipsr_dsl.ir.diagnostics import Diagnostic, InvalidIR
+from hipsr_dsl.ir.expectations import mismatches
+from hipsr_dsl.ir.syntax import parse_module, print_module, read_text
+from hipsr_dsl.ir.verifier import verify
+from hipsr_dsl.passes.hipsr.registry import OUT_OF_SCOPE, PASSES, configure
+
+_MARKER = "// -----"
+_SWITCHES = {
+    "split-input-file": f"treat each part between lines of '{_MARKER}' on its own",
+    "verify-diagnostics": "succeed if the diagnostics are those that expected-error comments and the like name",
+    "mlir-print-op-generic": "print every op in generic form",
+    "mlir-print-debuginfo": "print source locations",
+    "mlir-print-ir-after-all": "print the module to standard error after each pass",
+    "allow-unregistered-dialect": "accepted for MLIR's sake: they always are allowed",
+}
+
+
+class _AddPass(argparse.Action):
+    """Keeps the passes in the order given."""
+
+    def __call__(self, parser: object, namespace: argparse.Namespace, options: object, flag: str | None = None) -> None:
+        namespace.passes = [*namespace.passes, (str(flag).lstrip("-"), options)]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.allow_abbrev = False
+    parser.add_argument("file", nargs="?", default="-", help="a .mlir file, or - for standard input")
+    parser.add_argument("-o", dest="output", default="-", metavar="FILE", help="where to print")
+    for name, summary in _SWITCHES.items():
+        parser.add_argument(f"--{name}", f"-{name}", action="store_true", help=summary)
+    parser.add_argument("--constants-dir", type=Path, metavar="DIR", help="write the file of constants here")
+    group = parser.add_argument_group("passes", "They run in the order given. Options follow as --PASS='a=1 b'.")
+    summaries = {name: summary for name, (_, summary) in PASSES.items()} | dict.fromkeys(OUT_OF_SCOPE, argparse.SUPPRESS)
+    for name, summary in summaries.items():
+        group.add_argument(f"--{name}", f"-{name}", action=_AddPass, dest="passes", default=[], metavar="OPTIONS", help=summary)
+
+
+def prepare(argv: list[str]) -> list[str]:
+    """A pass takes its options only after `=`, so that the next word may be the file."""
+    return [f"{word}=" if word[:1] == "-" and word.lstrip("-") in PASSES | OUT_OF_SCOPE else word for word in argv]
+
+
+def run(arguments: argparse.Namespace) -> int:
+    name = "<stdin>" if arguments.file == "-" else arguments.file
+    text = read_text(sys.stdin.buffer.read() if arguments.file == "-" else Path(arguments.file), name)
+    lines = text.split("\n")
+    outputs, failed = [], False
+    for first_line, part in _parts(text) if arguments.split_input_file else [(1, text)]:
+        output, diagnostics = _process(part, name, first_line, arguments)
+        if arguments.verify_diagnostics:
+            diagnostics = mismatches(part, name, first_line, diagnostics)
+        for found in diagnostics:
+            sys.stderr.writelines(_render(found, name, lines))
+        failed |= any(found.severity == "error" for found in diagnostics)
+        outputs.append(output)
+    printed = f"{_MARKER}\n".join(outputs)
+    if arguments.output == "-":
+        sys.stdout.write(printed)
+    elif not failed:
+        _write(Path(arguments.output), printed.encode())
+    return int(failed)
+
+
+def _parts(text: str) -> Iterator[tuple[int, str]]:
+    first_line = 1
+    for part in re.split(rf"(?m)^[ \t]*{_MARKER}[ \t]*$", text):
+        yield first_line, part
+        first_line += part.count("\n")
+
+
+def _process(text: str, name: str, first_line: int, arguments: argparse.Namespace) -> tuple[str, list[Diagnostic]]:
+    def write_file(file: str, data: bytes) -> None:
+        _write(arguments.constants_dir / file, data)
+
+    def show() -> str:
+        return print_module(module, locations=arguments.mlir_print_debuginfo, generic=arguments.mlir_print_op_generic)
+
+    diagnostics: list[Diagnostic] = []
+    services = {"report": diagnostics.append, "write_file": arguments.constants_dir and write_file}
+    passes = [(flag, configure(flag, options, **services)) for flag, options in arguments.passes]
+    with mlir.new_context(*mlir.PROGRAM_DIALECTS), mlir.ir.Location.unknown():
+        try:
+            module = parse_module(text, name, first_line)
+            for flag, run_pass in passes:
+                run_pass(module)
+                verify(module)
+                if arguments.mlir_print_ir_after_all:
+                    print(f"// -----// IR Dump After {flag} //----- //\n{show()}", file=sys.stderr)
+        except InvalidIR as invalid:
+            return "", [*diagnostics, *invalid.diagnostics]
+        return show(), diagnostics
+
+
+def _render(found: Diagnostic, name: str, lines: list[str]) -> Iterator[str]:
+    place = found.frames[-1] if found.frames else None
+    where = f"{place.file}:{place.line}:{place.column + 1}" if place else name
+    yield f"{where}: {found.severity}: {found.message}\n"
+    if place and place.file == name and 1 <= place.line <= len(lines):
+        line = lines[place.line - 1]
+        yield f"{line.expandtabs()}\n{' ' * len(line[: place.column].expandtabs())}^\n"
+    for note in found.notes:
+        yield from _render(note, name, lines)
+
+
+def _write(path: Path, data: bytes) -> None:
+    try:
+        path.write_bytes(data)
+    except OSError as problem:
+        raise HipsrError(f"cannot write {path}: {problem.strerror}") from None

@@ -1,0 +1,150 @@
+"""Turns tensors into memrefs.
+
+MLIR's One-Shot Bufferize does the analysis and rewrites its own ops, but cannot see into hipsr's. So each
+hipsr op hands its tensors to a scaffold of ops that MLIR knows, which read, write and alias as it does.
+Afterwards the op takes back the buffers that the scaffold was given, and the scaffold goes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hipsr_dsl.analysis.buffers import aliases_of, is_write
+from hipsr_dsl.ir import mlir, ops, types
+from hipsr_dsl.ir.diagnostics import InvalidIR, op_error
+from hipsr_dsl.ir.editing import before, create, find_all, inside, move_body, new_block, replace, value_of
+from hipsr_dsl.ir.traits import DestinationPassing, RegionEdges, body_of, terminator_of
+from hipsr_dsl.passes.hipsr.materialize_init_tensors import materialize_block
+from hipsr_dsl.passes.hipsr.stock import run_stock
+
+_SCAFFOLD = "hipsr.scaffold"  # An op that makes up a value, and the name in a scaffold's locations.
+_SCAFFOLD_OPS = (_SCAFFOLD, "memref.load", "memref.store", "memref.rank")
+_SHAPE_READERS = (ops.PRESERVE_SHAPE.name, "shape.shape_of")
+
+
+def bufferize(module: mlir.ir.Module, *, options: str = "") -> None:
+    """`options` are those of MLIR's `one-shot-bufferize`."""
+    while placeholders := find_all(module, ops.PLACEHOLDER.name):
+        materialize_block(placeholders[0].block)
+    for op in list(mlir.walk(module.operation)):
+        if op.name in ops.OPS or op.name in _SHAPE_READERS:
+            with before(op, mlir.ir.Location.name(_SCAFFOLD, op.location)):
+                _erect(op)
+    run_stock(module, "one-shot-bufferize", options)
+    for op in list(mlir.walk(module.operation)):
+        if op.name in ops.OPS or op.name in _SHAPE_READERS:
+            _take_buffers(op)
+    for op in reversed(list(mlir.walk(module.operation))):
+        if _is_scaffold(op) and op.name in _SCAFFOLD_OPS:
+            op.erase()
+        elif _is_scaffold(op):  # An allocation or a copy that MLIR found it needed.
+            op.location = op.location.child_loc
+    for anchor in [op for op in mlir.walk(module.operation) if _encloses(op)]:
+        _close_region(anchor)
+
+
+def _encloses(op: mlir.ir.Operation) -> bool:
+    return op.name in ops.OPS and ops.OPS[op.name].has(RegionEdges)
+
+
+def _is_scaffold(op: mlir.ir.Operation) -> bool:
+    return isinstance(op.location, mlir.ir.NameLoc) and op.location.name_str == _SCAFFOLD
+
+
+def _erect(op: mlir.ir.Operation) -> None:
+    if op.name in _SHAPE_READERS:
+        op.operands[len(op.operands) - 1] = _handle(op.operands[-1])
+    elif _encloses(op):
+        _open_region(op)
+    elif ops.OPS[op.name].has(DestinationPassing):
+        _write_destination(op)
+    elif op.name == ops.CONSTANT.name and types.is_tensor(tensor := op.result.type):
+        buffer = mlir.ir.MemRefType.get(tensor.shape, tensor.element_type, memory_space=tensor.encoding)
+        constant = _recreate(op, [], [buffer]).result
+        replace(op, [value_of("bufferization.to_tensor", [constant], tensor, restrict=mlir.ir.UnitAttr.get())])
+
+
+def _recreate(
+    op: mlir.ir.Operation, operands: Sequence[mlir.ir.Value], results: Sequence[mlir.ir.Type], regions: int = 0
+) -> mlir.ir.Operation:
+    attributes = dict(op.attributes.items())
+    return mlir.ir.Operation.create(op.name, results, operands, attributes, regions=regions, loc=op.location).operation
+
+
+def _any_position(tensor: mlir.ir.Value) -> list[mlir.ir.Value]:
+    return [value_of(_SCAFFOLD, [], mlir.ir.IndexType.get())] * tensor.type.rank
+
+
+def _read(tensor: mlir.ir.Value) -> None:
+    value_of("tensor.extract", [tensor, *_any_position(tensor)], tensor.type.element_type)
+
+
+def _update(tensor: mlir.ir.Value) -> mlir.ir.Value:
+    element = value_of(_SCAFFOLD, [], tensor.type.element_type)
+    return value_of("tensor.insert", [element, tensor, *_any_position(tensor)], tensor.type)
+
+
+def _handle(value: mlir.ir.Value) -> mlir.ir.Value:
+    """For a tensor, a scalar that neither reads nor writes it, and will lead to its buffer."""
+    return value_of("tensor.rank", [value], mlir.ir.IndexType.get()) if types.is_tensor(value.type) else value
+
+
+def _take_buffers(op: mlir.ir.Operation) -> None:
+    for position, operand in enumerate(op.operands):
+        if (source := mlir.defining_op(operand)) and source.name == "memref.rank" and _is_scaffold(source):
+            op.operands[position] = source.operands[0]
+
+
+def _write_destination(op: mlir.ir.Operation) -> None:
+    context, *inputs, init = op.operands
+    tensors = [types.is_tensor(value.type) for value in (*inputs, init)]
+    if not any(tensors):
+        return
+    if not all(tensors):
+        problems = ("does not have pure tensor semantics", "failed to bufferize op")
+        raise InvalidIR(*(op_error(op, problem).diagnostics[0] for problem in problems))
+    written = _update(init)
+    for value in inputs:  # After the write, so that no input shares the destination's buffer.
+        _read(value)
+    _recreate(op, [context, *map(_handle, inputs), _handle(written)], [])
+    replace(op, [written])
+
+
+def _is_written(argument: mlir.ir.Value) -> bool:
+    return types.is_tensor(argument.type) and any(is_write(use) for alias in aliases_of(argument) for use in alias.uses)
+
+
+def _open_region(op: mlir.ir.Operation) -> None:
+    """Put the body in an `scf.execute_region`, after another that passes the operands in, and an anchor."""
+    inputs = ops.COMPUTE.positions(op)["inputs"] if op.name == ops.COMPUTE.name else range(0)
+    written = [position for position, argument in enumerate(body_of(op).arguments) if _is_written(argument)]
+    operands = [
+        _update(operand) if position in written and position not in inputs else operand
+        for position, operand in enumerate(op.operands)
+    ]
+    outer = create("scf.execute_region", [], [result.type for result in op.results], regions=1)
+    with inside(new_block(outer)) as block:
+        passed = [*operands, value_of("ub.poison", [], mlir.ir.IndexType.get())]
+        entry = create("scf.execute_region", [], [value.type for value in passed], regions=1)
+        with inside(new_block(entry)):
+            create("scf.yield", passed)
+        *arguments, link = entry.results
+        _recreate(op, [link], [])
+        yielded = move_body(body_of(op), block, arguments)
+        for position in set(written) & set(inputs):  # A later read keeps the body from writing it in place.
+            _read(arguments[position])
+        create("scf.yield", yielded)
+    replace(op, outer.results)
+
+
+def _close_region(anchor: mlir.ir.Operation) -> None:
+    outer, entry = anchor.parent, anchor.operands[0].owner.operation
+    *operands, link = terminator_of(entry).operands
+    with before(outer, anchor.location):
+        op = _recreate(anchor, operands, [result.type for result in outer.results], regions=1)
+        anchor.erase()
+        with inside(new_block(op, [operand.type for operand in operands])) as block:
+            replace(entry, [*block.arguments, link])
+            link.owner.operation.erase()
+            create(f"{op.name}_yield", move_body(body_of(outer), block, []))
+    replace(outer, op.results)

@@ -1,0 +1,57 @@
+"""Turns placeholders into shape computations and `tensor.empty`, ahead of all the ops that use them."""
+
+from __future__ import annotations
+
+from hipsr_dsl.ir import mlir, ops, shapes, types
+from hipsr_dsl.ir.diagnostics import op_error
+from hipsr_dsl.ir.editing import before, create, find_all, inside, move_body, new_block, ops_in, replace, value_of
+from hipsr_dsl.ir.traits import body_of
+
+
+def materialize_init_tensors(module: mlir.ir.Module, *, preserve_shapes: bool = False) -> None:
+    for domain in find_all(module, ops.POOL_DOMAIN.name):
+        materialize_block(body_of(domain), preserve_shapes)
+
+
+def materialize_block(block: mlir.ir.Block, preserve_shapes: bool = False) -> None:
+    placeholders = ops_in(block, ops.PLACEHOLDER.name)
+    for placeholder in placeholders:
+        if not len(placeholder.regions[0].blocks):
+            raise op_error(placeholder, "shape region must be populated by -hipsr-populate-shape-region")
+        if ops.is_barrier(placeholder):
+            raise op_error(placeholder, "barrier placeholders are not materialized yet")
+    sources = [mlir.defining_op(value) for placeholder in placeholders for value in placeholder.operands]
+    constants = [op for op in dict.fromkeys(sources) if op and op.block == block and op not in placeholders]
+    first = next(op for op in ops_in(block) if op not in constants)
+    for constant in constants:
+        constant.move_before(first)
+    shape_of: dict[mlir.ir.Value, mlir.ir.Value] = {}
+    for placeholder in placeholders:
+        with before(first, placeholder.location):
+            shape_of.update(zip(placeholder.results, _compute_shapes(placeholder, shape_of), strict=True))
+    empties = []
+    for placeholder in placeholders:
+        with before(first, placeholder.location):
+            empties.append([_empty(result.type, shape_of[result], preserve_shapes) for result in placeholder.results])
+    for placeholder, values in zip(placeholders, empties, strict=True):
+        replace(placeholder, values)
+
+
+def _compute_shapes(
+    placeholder: mlir.ir.Operation, shape_of: dict[mlir.ir.Value, mlir.ir.Value]
+) -> list[mlir.ir.Value]:
+    region = create("scf.execute_region", [], [types.shape_type()] * len(placeholder.results), regions=1)
+    with inside(new_block(region)) as block:
+        arguments = [
+            shape_of[value] if value in shape_of else shapes.shape("shape_of", value)
+            for value in placeholder.operands[1:]
+        ]
+        create("scf.yield", move_body(body_of(placeholder), block, arguments))
+    return list(region.results)
+
+
+def _empty(type: mlir.ir.Type, shape: mlir.ir.Value, preserve_shape: bool) -> mlir.ir.Value:
+    empty = value_of("tensor.empty", [shapes.extent_as_index(shape, axis) for axis in types.dynamic_axes(type)], type)
+    if preserve_shape:
+        ops.PRESERVE_SHAPE.build(shape, empty)
+    return empty
