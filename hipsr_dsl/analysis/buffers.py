@@ -10,7 +10,10 @@ from hipsr_dsl.ir.traits import body_of
 
 _VIEWS = {
     *(f"memref.{name}" for name in ("view", "subview", "cast", "reinterpret_cast", "memory_space_cast")),
-    *(f"memref.{name}" for name in ("collapse_shape", "expand_shape", "reshape", "transpose", "assume_alignment")),
+    *(
+        f"memref.{name}"
+        for name in ("collapse_shape", "expand_shape", "reshape", "transpose", "assume_alignment")
+    ),
     *(f"tensor.{name}" for name in ("extract_slice", "cast", "collapse_shape", "expand_shape", "reshape")),
     "memref.extract_strided_metadata",
 }
@@ -58,7 +61,10 @@ def _flows_into(use: mlir.ir.OpOperand) -> Iterator[mlir.ir.Value]:
     elif user.name == "scf.while" or user.name == "scf.yield" and user.parent.name == "scf.while":
         yield body_of(user if user.name == "scf.while" else user.parent).arguments[position]
     elif user.name == "scf.condition" and position:
-        yield from (user.parent.results[position - 1], user.parent.regions[1].blocks[0].arguments[position - 1])
+        yield from (
+            user.parent.results[position - 1],
+            user.parent.regions[1].blocks[0].arguments[position - 1],
+        )
     elif user.name in _YIELDS:
         yield user.parent.results[position]
         if user.parent.name == "scf.for":

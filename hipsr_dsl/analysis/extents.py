@@ -25,7 +25,9 @@ class Formula(NamedTuple):
 
 Extent = int | Dimension | Formula
 
-ARITHMETIC: dict[str, Callable[[int, int], int]] = {  # Under the names of `arith`. Nothing negative is divided.
+ARITHMETIC: dict[
+    str, Callable[[int, int], int]
+] = {  # Under the names of `arith`. Nothing negative is divided.
     "addi": operator.add,
     "subi": operator.sub,
     "muli": operator.mul,
@@ -73,7 +75,9 @@ def extent_of(tensor: mlir.ir.Value, axis: int) -> Extent:
             return extent_of(op.operands[1], axis)
         case "tensor.cast":
             return extent_of(op.operands[0], axis)
-        case "tensor.reshape" if (sizes := mlir.defining_op(op.operands[1])) and sizes.name == "tensor.from_elements":
+        case "tensor.reshape" if (
+            sizes := mlir.defining_op(op.operands[1])
+        ) and sizes.name == "tensor.from_elements":
             return formula_for(sizes.operands[axis])
         case "tensor.collapse_shape":
             product: Extent = 1

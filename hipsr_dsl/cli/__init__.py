@@ -1,7 +1,7 @@
 """The `hipsr` command.
 
 A subcommand is a module of this package with `add_arguments(parser)` and `run(arguments) -> int`.
-Only the one that was asked for is imported.
+It may have `prepare(argv) -> argv`, for what argparse cannot express. Only the one asked for is imported.
 """
 
 from __future__ import annotations
@@ -46,4 +46,5 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
             module = importlib.import_module(f"{__name__}.{name}")
             module.add_arguments(subparser)
             subparser.set_defaults(subcommand=module)
+            argv = getattr(module, "prepare", list)(argv)
     return parser.parse_args(argv)

@@ -19,7 +19,7 @@ from hipsr_dsl.passes.hipsr.registry import OUT_OF_SCOPE, PASSES, configure
 _MARKER = "// -----"
 _SWITCHES = {
     "split-input-file": f"treat each part between lines of '{_MARKER}' on its own",
-    "verify-diagnostics": "succeed if the diagnostics are those that expected-error comments and the like name",
+    "verify-diagnostics": "check the diagnostics against expected-error comments and the like",
     "mlir-print-op-generic": "print every op in generic form",
     "mlir-print-debuginfo": "print source locations",
     "mlir-print-ir-after-all": "print the module to standard error after each pass",
@@ -30,7 +30,9 @@ _SWITCHES = {
 class _AddPass(argparse.Action):
     """Keeps the passes in the order given."""
 
-    def __call__(self, parser: object, namespace: argparse.Namespace, options: object, flag: str | None = None) -> None:
+    def __call__(
+        self, parser: object, namespace: argparse.Namespace, options: object, flag: str | None = None
+    ) -> None:
         namespace.passes = [*namespace.passes, (str(flag).lstrip("-"), options)]
 
 
@@ -41,15 +43,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, summary in _SWITCHES.items():
         parser.add_argument(f"--{name}", f"-{name}", action="store_true", help=summary)
     parser.add_argument("--constants-dir", type=Path, metavar="DIR", help="write the file of constants here")
-    group = parser.add_argument_group("passes", "They run in the order given. Options follow as --PASS='a=1 b'.")
-    summaries = {name: summary for name, (_, summary) in PASSES.items()} | dict.fromkeys(OUT_OF_SCOPE, argparse.SUPPRESS)
+    group = parser.add_argument_group(
+        "passes", "They run in the order given. Options follow as --PASS='a=1 b'."
+    )
+    summaries = {name: summary for name, (_, summary) in PASSES.items()} | dict.fromkeys(
+        OUT_OF_SCOPE, argparse.SUPPRESS
+    )
     for name, summary in summaries.items():
-        group.add_argument(f"--{name}", f"-{name}", action=_AddPass, dest="passes", default=[], metavar="OPTIONS", help=summary)
+        group.add_argument(
+            f"--{name}",
+            f"-{name}",
+            action=_AddPass,
+            dest="passes",
+            default=[],
+            metavar="OPTIONS",
+            help=summary,
+        )
 
 
 def prepare(argv: list[str]) -> list[str]:
     """A pass takes its options only after `=`, so that the next word may be the file."""
-    return [f"{word}=" if word[:1] == "-" and word.lstrip("-") in PASSES | OUT_OF_SCOPE else word for word in argv]
+    return [
+        f"{word}=" if word[:1] == "-" and word.lstrip("-") in PASSES | OUT_OF_SCOPE else word for word in argv
+    ]
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -80,12 +96,16 @@ def _parts(text: str) -> Iterator[tuple[int, str]]:
         first_line += part.count("\n")
 
 
-def _process(text: str, name: str, first_line: int, arguments: argparse.Namespace) -> tuple[str, list[Diagnostic]]:
+def _process(
+    text: str, name: str, first_line: int, arguments: argparse.Namespace
+) -> tuple[str, list[Diagnostic]]:
     def write_file(file: str, data: bytes) -> None:
         _write(arguments.constants_dir / file, data)
 
     def show() -> str:
-        return print_module(module, locations=arguments.mlir_print_debuginfo, generic=arguments.mlir_print_op_generic)
+        return print_module(
+            module, locations=arguments.mlir_print_debuginfo, generic=arguments.mlir_print_op_generic
+        )
 
     diagnostics: list[Diagnostic] = []
     services = {"report": diagnostics.append, "write_file": arguments.constants_dir and write_file}

@@ -53,7 +53,8 @@ def op_error(op: mlir.ir.Operation, message: str, *notes: Diagnostic) -> Invalid
 def from_mlir(failure: mlir.ir.MLIRError) -> InvalidIR:
     def convert(severity: Severity, info: mlir.ir.DiagnosticInfo) -> Diagnostic:
         notes = [convert("note", note) for note in info.notes if not note.message.startswith("see current")]
-        return Diagnostic(severity, info.message, to_frames(info.location), notes)
+        location = mlir.ir.Location.from_attr(info.location.attr, info.location.context)  # Of its own class.
+        return Diagnostic(severity, info.message, to_frames(location), notes)
 
     found = [convert("error", info) for info in failure.error_diagnostics]
     return InvalidIR(*found or [Diagnostic("error", failure.message, ())])

@@ -16,10 +16,14 @@ def create(
     regions: int = 0,
     **attributes: Any,
 ) -> mlir.ir.Operation:
-    return mlir.ir.Operation.create(name, list(results), list(operands), attributes, regions=regions).operation
+    return mlir.ir.Operation.create(
+        name, list(results), list(operands), attributes, regions=regions
+    ).operation
 
 
-def value_of(name: str, operands: Iterable[mlir.ir.Value], type: mlir.ir.Type, **attributes: Any) -> mlir.ir.Value:
+def value_of(
+    name: str, operands: Iterable[mlir.ir.Value], type: mlir.ir.Type, **attributes: Any
+) -> mlir.ir.Value:
     return create(name, operands, [type], **attributes).result
 
 
@@ -62,7 +66,9 @@ def read_mixed_lists(op: mlir.ir.Operation) -> list[list[int | mlir.ir.Value]]:
     ]
 
 
-def new_block(op: mlir.ir.Operation, argument_types: Iterable[mlir.ir.Type] = (), region: int = 0) -> mlir.ir.Block:
+def new_block(
+    op: mlir.ir.Operation, argument_types: Iterable[mlir.ir.Type] = (), region: int = 0
+) -> mlir.ir.Block:
     types = list(argument_types)
     return mlir.ir.Block.create_at_start(op.regions[region], types, [op.location] * len(types))
 
@@ -119,7 +125,9 @@ def replace(op: mlir.ir.Operation, values: Iterable[mlir.ir.Value]) -> None:
     op.erase()
 
 
-def move_body(source: mlir.ir.Block, target: mlir.ir.Block, arguments: Iterable[mlir.ir.Value]) -> list[mlir.ir.Value]:
+def move_body(
+    source: mlir.ir.Block, target: mlir.ir.Block, arguments: Iterable[mlir.ir.Value]
+) -> list[mlir.ir.Value]:
     """Append to `target` all the ops of `source` but its terminator. Returns what that yields."""
     for argument, value in zip(source.arguments, arguments, strict=True):
         argument.replace_all_uses_with(value)

@@ -42,7 +42,9 @@ def mismatches(text: str, name: str, first_line: int, diagnostics: Sequence[Diag
         matching = [expectation for expectation in expected if expectation.matches(found)]
         met.update([expectation for expectation in matching if expectation not in met][:1])
         if not matching:
-            problems.append(Diagnostic("error", f"unexpected {found.severity}: {found.message}", found.frames))
+            problems.append(
+                Diagnostic("error", f"unexpected {found.severity}: {found.message}", found.frames)
+            )
     return problems + [
         Diagnostic("error", f'expected {missed.severity} "{missed.text}" was not produced', [missed.comment])
         for missed in expected
@@ -61,4 +63,6 @@ def _read_comments(lines: Sequence[str], name: str, first_line: int) -> Iterator
         elif where and where != "unknown":
             target += int(where)
         place = SourceLocation(name, first_line + index, "<module>", comment.start())
-        yield _Expectation(severity, text, bool(is_pattern), None if where == "unknown" else first_line + target, place)
+        yield _Expectation(
+            severity, text, bool(is_pattern), None if where == "unknown" else first_line + target, place
+        )

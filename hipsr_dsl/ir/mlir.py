@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from iree.compiler import ir, passmanager
 
 _KERNEL_DIALECTS = ("arith", "func", "gpu", "math", "memref", "scf", "vector")
+PROGRAM_DIALECTS = ("bufferization", "linalg", "shape", "tensor", "ub")  # What whole programs need besides.
 
 
 def __getattr__(name: str) -> Any:

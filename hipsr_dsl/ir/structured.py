@@ -33,10 +33,15 @@ class Structured:
             is_elementwise = self.op.name in ("linalg.copy", "linalg.map", "linalg.fill")
             return [tuple(range(rank)) if is_elementwise else (None,) * rank for rank in ranks]
         return [
-            tuple(result.position if isinstance(result, ir.AffineDimExpr) else None for result in entry.value.results)
+            tuple(
+                result.position if isinstance(result, ir.AffineDimExpr) else None
+                for result in entry.value.results
+            )
             for entry in self.op.attributes["indexing_maps"]
         ]
 
     @property
     def reduction_loops(self) -> list[int]:
-        return [loop for loop, kind in enumerate(self.op.attributes["iterator_types"]) if "reduction" in str(kind)]
+        return [
+            loop for loop, kind in enumerate(self.op.attributes["iterator_types"]) if "reduction" in str(kind)
+        ]

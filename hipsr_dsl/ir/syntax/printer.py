@@ -9,21 +9,19 @@ from dataclasses import dataclass
 from hipsr_dsl.ir import mlir
 from hipsr_dsl.ir.definition import SEGMENT_SIZES, OpDefinition
 from hipsr_dsl.ir.ops import OPS
+from hipsr_dsl.ir.syntax import alignment
 from hipsr_dsl.ir.syntax.format import Element, elements
 from hipsr_dsl.ir.traits import Terminator
 
 _HEAD = re.compile(r'( *)((?:%[^"=]* = )?)"(hipsr\.\w+)"\(([^)]*)\)(.*)')
 _PUNCTUATION = re.compile(r'"(?:\\.|[^"\\])*+"|->|[<>]=|[][(){}<>, ]')
-# Our MLIR has a newer spelling for this than hip-ep's can read.
-_ALIGNMENT = re.compile(r"^( *%\S+ = memref\.alloca?\S*(?: %\S+)*) alignment = (\d+) :", re.MULTILINE)
 _REGION = "\n"  # Stands for the region in the text of an op, which has no other line break.
 
 
 def print_module(module: mlir.ir.Module, *, locations: bool = False, generic: bool = False) -> str:
     """The text of a valid module, in custom syntax unless `generic`."""
     text = module.operation.get_asm(enable_debug_info=locations, print_generic_op_form=generic)
-    text = _ALIGNMENT.sub(r"\1 {alignment = \2 : i64} :", text) if "memref.alloc" in text else text
-    lines: list[str | None] = list(text.rstrip("\n").split("\n"))
+    lines: list[str | None] = list(alignment.to_attribute(text).rstrip("\n").split("\n"))
     for first, line in enumerate(lines):
         if not (line and '"hipsr.' in line and (head := _HEAD.fullmatch(line))):
             continue

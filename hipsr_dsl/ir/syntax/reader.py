@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import io
+from pathlib import Path
+
+from hipsr_dsl.errors import HipsrError
 from hipsr_dsl.ir import mlir
 from hipsr_dsl.ir.diagnostics import Diagnostic, InvalidIR, from_mlir
 from hipsr_dsl.ir.ops import OPS
+from hipsr_dsl.ir.syntax import alignment
 from hipsr_dsl.ir.syntax.source import Source, Translation
 from hipsr_dsl.ir.syntax.translator import CUSTOM_REGION, translate
 from hipsr_dsl.ir.traits import SingleBlock, Terminator
@@ -13,9 +18,20 @@ from hipsr_dsl.ir.verifier import verify
 _TRANSLATION = "-"  # The file name that MLIR gives to a string.
 
 
+def read_text(source: Path | bytes, name: str) -> str:
+    try:
+        data = source.read_bytes() if isinstance(source, Path) else source
+        return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
+    except OSError as problem:
+        raise HipsrError(f"cannot read {name}: {problem.strerror}") from None
+    except UnicodeDecodeError as problem:
+        line = problem.object.count(b"\n", 0, problem.start) + 1
+        raise HipsrError(f"{name}:{line}: the text is not UTF-8") from None
+
+
 def parse_module(text: str, name: str = "<string>", first_line: int = 1) -> mlir.ir.Module:
     """Parse and verify in the active context, or raise `InvalidIR`. `name` is the file in locations."""
-    translation = translate(Source(text, name, first_line))
+    translation = translate(Source(alignment.to_keyword(text), name, first_line))
     try:
         module = mlir.ir.Module.parse(translation.text)
     except mlir.ir.MLIRError as failure:

@@ -59,7 +59,9 @@ class Scanner:
     def expected(self, what: str) -> InvalidIR:
         """As MLIR does, point at the end of the last token if the next is on another line."""
         start = self.next_position()
-        return self.source.error(self.position if "\n" in self.text[self.position : start] else start, f"expected {what}")
+        return self.source.error(
+            self.position if "\n" in self.text[self.position : start] else start, f"expected {what}"
+        )
 
     def bracketed(self, opener: str) -> list[Piece]:
         """The first and the last piece are the brackets."""
@@ -88,7 +90,9 @@ class Scanner:
                 pieces += [Piece(self.text[copied:start], copied, is_copy=True), *replacement]
                 copied = self.position
         if closers:
-            raise self.source.error(len(self.text.rstrip()), f"expected '{closers[0]}' before the end of the text")
+            raise self.source.error(
+                len(self.text.rstrip()), f"expected '{closers[0]}' before the end of the text"
+            )
         return [*pieces, Piece(self.text[copied:], copied, is_copy=True)]
 
     def _track_bracket(self, token: str, open_brackets: list[str], closers: tuple[str, ...]) -> None:
@@ -141,7 +145,8 @@ class Scanner:
             raise self.source.error(
                 case.origin,
                 f"expected ::mlir::hipsr::{title} to be one of: {', '.join(enumeration.cases)}",
-                f"failed to parse Hipsr_{title}Attr parameter 'value' which is to be a `::mlir::hipsr::{title}`",
+                f"failed to parse Hipsr_{title}Attr parameter 'value' "
+                f"which is to be a `::mlir::hipsr::{title}`",
             )
         self.expect(">")
         return enumeration.spell(case.text)

@@ -9,10 +9,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hipsr_dsl.analysis.buffers import aliases_of, is_write
+from hipsr_dsl.analysis.buffers import aliases_of, is_view, is_write
 from hipsr_dsl.ir import mlir, ops, types
 from hipsr_dsl.ir.diagnostics import InvalidIR, op_error
-from hipsr_dsl.ir.editing import before, create, find_all, inside, move_body, new_block, replace, value_of
+from hipsr_dsl.ir.editing import (
+    ancestor_in,
+    before,
+    create,
+    find_all,
+    inside,
+    move_body,
+    new_block,
+    ops_in,
+    replace,
+    users_of,
+    value_of,
+)
 from hipsr_dsl.ir.traits import DestinationPassing, RegionEdges, body_of, terminator_of
 from hipsr_dsl.passes.hipsr.materialize_init_tensors import materialize_block
 from hipsr_dsl.passes.hipsr.stock import run_stock
@@ -26,6 +38,9 @@ def bufferize(module: mlir.ir.Module, *, options: str = "") -> None:
     """`options` are those of MLIR's `one-shot-bufferize`."""
     while placeholders := find_all(module, ops.PLACEHOLDER.name):
         materialize_block(placeholders[0].block)
+    for op in list(filter(_encloses, mlir.walk(module.operation))):
+        for position in _read_only(op):
+            _allocate_late(op.operands[position])
     for op in list(mlir.walk(module.operation)):
         if op.name in ops.OPS or op.name in _SHAPE_READERS:
             with before(op, mlir.ir.Location.name(_SCAFFOLD, op.location)):
@@ -47,6 +62,30 @@ def _encloses(op: mlir.ir.Operation) -> bool:
     return op.name in ops.OPS and ops.OPS[op.name].has(RegionEdges)
 
 
+def _read_only(op: mlir.ir.Operation) -> list[int]:
+    """The operands of a compute or a domain that its body may not write in place."""
+    outputs = ops.OPS[op.name].destinations(op)
+    return [position for position in range(len(op.operands)) if position not in outputs]
+
+
+def _allocate_late(value: mlir.ir.Value) -> None:
+    """As in hip-ep, a tensor that goes on to be read-only is allocated where it is first used."""
+    while (op := mlir.defining_op(value)) and op.name != "tensor.empty":
+        written = [
+            use.operand_number
+            for operand in op.operands
+            for use in operand.uses
+            if use.owner.operation == op and is_write(use)
+        ]
+        if not (written or is_view(op)):
+            return
+        value = op.operands[0 if is_view(op) else sorted(set(written))[value.result_number]]
+    if op:
+        users = [ancestor_in(op.block, user) for user in users_of(value)]
+        if first := next((later for later in ops_in(op.block) if later in users), None):
+            op.move_before(first)
+
+
 def _is_scaffold(op: mlir.ir.Operation) -> bool:
     return isinstance(op.location, mlir.ir.NameLoc) and op.location.name_str == _SCAFFOLD
 
@@ -61,14 +100,21 @@ def _erect(op: mlir.ir.Operation) -> None:
     elif op.name == ops.CONSTANT.name and types.is_tensor(tensor := op.result.type):
         buffer = mlir.ir.MemRefType.get(tensor.shape, tensor.element_type, memory_space=tensor.encoding)
         constant = _recreate(op, [], [buffer]).result
-        replace(op, [value_of("bufferization.to_tensor", [constant], tensor, restrict=mlir.ir.UnitAttr.get())])
+        replace(
+            op, [value_of("bufferization.to_tensor", [constant], tensor, restrict=mlir.ir.UnitAttr.get())]
+        )
 
 
 def _recreate(
-    op: mlir.ir.Operation, operands: Sequence[mlir.ir.Value], results: Sequence[mlir.ir.Type], regions: int = 0
+    op: mlir.ir.Operation,
+    operands: Sequence[mlir.ir.Value],
+    results: Sequence[mlir.ir.Type],
+    regions: int = 0,
 ) -> mlir.ir.Operation:
     attributes = dict(op.attributes.items())
-    return mlir.ir.Operation.create(op.name, results, operands, attributes, regions=regions, loc=op.location).operation
+    return mlir.ir.Operation.create(
+        op.name, results, operands, attributes, regions=regions, loc=op.location
+    ).operation
 
 
 def _any_position(tensor: mlir.ir.Value) -> list[mlir.ir.Value]:
@@ -111,12 +157,14 @@ def _write_destination(op: mlir.ir.Operation) -> None:
 
 
 def _is_written(argument: mlir.ir.Value) -> bool:
-    return types.is_tensor(argument.type) and any(is_write(use) for alias in aliases_of(argument) for use in alias.uses)
+    return types.is_tensor(argument.type) and any(
+        is_write(use) for alias in aliases_of(argument) for use in alias.uses
+    )
 
 
 def _open_region(op: mlir.ir.Operation) -> None:
     """Put the body in an `scf.execute_region`, after another that passes the operands in, and an anchor."""
-    inputs = ops.COMPUTE.positions(op)["inputs"] if op.name == ops.COMPUTE.name else range(0)
+    inputs = _read_only(op)
     written = [position for position, argument in enumerate(body_of(op).arguments) if _is_written(argument)]
     operands = [
         _update(operand) if position in written and position not in inputs else operand

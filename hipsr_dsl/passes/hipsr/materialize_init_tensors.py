@@ -4,7 +4,17 @@ from __future__ import annotations
 
 from hipsr_dsl.ir import mlir, ops, shapes, types
 from hipsr_dsl.ir.diagnostics import op_error
-from hipsr_dsl.ir.editing import before, create, find_all, inside, move_body, new_block, ops_in, replace, value_of
+from hipsr_dsl.ir.editing import (
+    before,
+    create,
+    find_all,
+    inside,
+    move_body,
+    new_block,
+    ops_in,
+    replace,
+    value_of,
+)
 from hipsr_dsl.ir.traits import body_of
 
 
@@ -29,12 +39,16 @@ def materialize_block(block: mlir.ir.Block, preserve_shapes: bool = False) -> No
     for placeholder in placeholders:
         with before(first, placeholder.location):
             shape_of.update(zip(placeholder.results, _compute_shapes(placeholder, shape_of), strict=True))
-    empties = []
+    empties = {}
+    for result, shape in shape_of.items():
+        with before(first, result.location):
+            sizes = [shapes.extent_as_index(shape, axis) for axis in types.dynamic_axes(result.type)]
+            empties[result] = value_of("tensor.empty", sizes, result.type)
+    for result, shape in shape_of.items() if preserve_shapes else ():
+        with before(first, result.location):
+            ops.PRESERVE_SHAPE.build(shape, empties[result])
     for placeholder in placeholders:
-        with before(first, placeholder.location):
-            empties.append([_empty(result.type, shape_of[result], preserve_shapes) for result in placeholder.results])
-    for placeholder, values in zip(placeholders, empties, strict=True):
-        replace(placeholder, values)
+        replace(placeholder, [empties[result] for result in placeholder.results])
 
 
 def _compute_shapes(
@@ -48,10 +62,3 @@ def _compute_shapes(
         ]
         create("scf.yield", move_body(body_of(placeholder), block, arguments))
     return list(region.results)
-
-
-def _empty(type: mlir.ir.Type, shape: mlir.ir.Value, preserve_shape: bool) -> mlir.ir.Value:
-    empty = value_of("tensor.empty", [shapes.extent_as_index(shape, axis) for axis in types.dynamic_axes(type)], type)
-    if preserve_shape:
-        ops.PRESERVE_SHAPE.build(shape, empty)
-    return empty

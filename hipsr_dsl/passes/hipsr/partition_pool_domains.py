@@ -63,7 +63,9 @@ class _Partition:
         for number, (members, results) in enumerate(zip(self.members, self.results, strict=True)):
             names = ",".join(f"{position[op]}={op.name}" for op in members)
             values = ",".join(f"{position[value.owner.operation]}#{value.result_number}" for value in results)
-            report(diagnostic("remark", members[0], f"{_NAME}: domain {number} ops [{names}] results [{values}]"))
+            report(
+                diagnostic("remark", members[0], f"{_NAME}: domain {number} ops [{names}] results [{values}]")
+            )
 
     def build(self) -> None:
         """A domain uses only the results of those with lower numbers, so they go in that order."""
@@ -71,10 +73,14 @@ class _Partition:
             with before(self.terminator, members[0].location):
                 self.build_domain(number, members, results)
 
-    def build_domain(self, number: int, members: list[mlir.ir.Operation], results: list[mlir.ir.Value]) -> None:
+    def build_domain(
+        self, number: int, members: list[mlir.ir.Operation], results: list[mlir.ir.Value]
+    ) -> None:
+        own = {result for op in members for result in op.results}  # An op's hash changes with its operands.
+
         def is_outside(value: mlir.ir.Value) -> bool:
             source = mlir.defining_op(value)
-            return (source.block if source else value.owner) == self.block and self.domain_of.get(source) != number
+            return (source.block if source else value.owner) == self.block and value not in own
 
         uses = [use for op in members for use in _uses_in(op) if is_outside(use[2])]
         operands = list(dict.fromkeys([self.block.arguments[0], *(value for _, _, value in uses)]))

@@ -65,7 +65,10 @@ def _live_buffers(block: mlir.ir.Block, report: Report) -> Iterator[_Buffer]:
             (position[holder], use)
             for alias in aliases_of(alloc.result)
             for use in alias.uses
-            if not (is_view(user := use.owner.operation) or user.name in ("memref.dealloc", ops.PRESERVE_SHAPE.name))
+            if not (
+                is_view(user := use.owner.operation)
+                or user.name in ("memref.dealloc", ops.PRESERVE_SHAPE.name)
+            )
             if (holder := ancestor_in(block, user)) is not None
         ]
         if not uses:
@@ -101,7 +104,9 @@ def _first_op_after_pool(block: mlir.ir.Block, buffers: Sequence[_Buffer]) -> ml
     chosen = next(op for op in body if op in users or op == after_last)
     for buffer in buffers:
         if not all(is_visible(size, chosen) for size in buffer.dynamic_sizes):
-            raise error(buffer.alloc, f"{_NAME}: its size is computed after another pooled buffer is first used")
+            raise error(
+                buffer.alloc, f"{_NAME}: its size is computed after another pooled buffer is first used"
+            )
     return chosen
 
 
@@ -113,13 +118,17 @@ def _build_pool(context: mlir.ir.Value, number: int, groups: Sequence[_Group]) -
     for group, offset in zip(groups, offsets, strict=True):
         for buffer in group:
             with buffer.alloc.location:
-                view = value_of("memref.view", [pool, offset, *buffer.dynamic_sizes], buffer.alloc.result.type)
+                view = value_of(
+                    "memref.view", [pool, offset, *buffer.dynamic_sizes], buffer.alloc.result.type
+                )
             replace(buffer.alloc, [view])
 
 
 def _group_bytes(group: _Group) -> mlir.ir.Value:
     sizes = [
-        functools.reduce(functools.partial(arith, "muli"), buffer.dynamic_sizes, index_constant(buffer.static_bytes))
+        functools.reduce(
+            functools.partial(arith, "muli"), buffer.dynamic_sizes, index_constant(buffer.static_bytes)
+        )
         for buffer in group
     ]
     largest = functools.reduce(functools.partial(arith, "maxui"), sizes)

@@ -27,7 +27,9 @@ def canonicalize(module: mlir.ir.Module, *, options: str = "") -> None:
     changed = True
     while changed:
         run_stock(module, "canonicalize", options)
-        changed = any([_fold_requested_shapes(module), _merge_constants(module), _remove_dead_regions(module)])
+        changed = any(
+            [_fold_requested_shapes(module), _merge_constants(module), _remove_dead_regions(module)]
+        )
 
 
 def _fold_requested_shapes(module: mlir.ir.Module) -> bool:
@@ -67,7 +69,7 @@ def _merge_constants(module: mlir.ir.Module) -> bool:
 
 
 def _remove_dead_regions(module: mlir.ir.Module) -> bool:
-    """A compute or a domain has the effects of its body. One that uses up a placeholder is its only reason."""
+    """A compute or a domain has the effects of its body. A placeholder's consumer has to stay."""
     changed = False
     for name in (ops.COMPUTE.name, ops.POOL_DOMAIN.name):
         for op in find_all(module, name):

@@ -73,7 +73,9 @@ def _find_outputs(function: mlir.ir.Operation) -> list[_Output]:
     return list(outputs.values())
 
 
-def _describe(end: mlir.ir.Operation, index: int, alloc: mlir.ir.Operation, outside: mlir.ir.Value) -> _Output:
+def _describe(
+    end: mlir.ir.Operation, index: int, alloc: mlir.ir.Operation, outside: mlir.ir.Value
+) -> _Output:
     type, allocated = end.operands[index].type, alloc.result.type
     if not (types.is_memref(type) and _is_row_major(type)):
         raise error(end, f"graph output {index} must have an identity memref layout")
@@ -92,10 +94,14 @@ def _describe(end: mlir.ir.Operation, index: int, alloc: mlir.ir.Operation, outs
 
 def _is_row_major(type: mlir.ir.MemRefType) -> bool:
     layout = type.layout
-    return isinstance(layout, mlir.ir.AffineMapAttr) and layout.value == mlir.ir.AffineMap.get_identity(type.rank)
+    return isinstance(layout, mlir.ir.AffineMapAttr) and layout.value == mlir.ir.AffineMap.get_identity(
+        type.rank
+    )
 
 
-def _preserved_shape(buffer: mlir.ir.Value, blamed: mlir.ir.Operation, subject: str, side: str) -> mlir.ir.Value | None:
+def _preserved_shape(
+    buffer: mlir.ir.Value, blamed: mlir.ir.Operation, subject: str, side: str
+) -> mlir.ir.Value | None:
     found = {user.operands[0] for user in users_of(buffer) if user.name == ops.PRESERVE_SHAPE.name}
     if len(found) > 1:
         raise error(blamed, f"{subject}has multiple distinct preserved {side} shapes")
@@ -123,7 +129,9 @@ def _sizes(type: mlir.ir.MemRefType, shape: mlir.ir.Value | None) -> list[int | 
     ]
 
 
-def _row_major_view(buffer: mlir.ir.Value, type: mlir.ir.MemRefType, shape: mlir.ir.Value | None) -> mlir.ir.Value:
+def _row_major_view(
+    buffer: mlir.ir.Value, type: mlir.ir.MemRefType, shape: mlir.ir.Value | None
+) -> mlir.ir.Value:
     sizes = _sizes(type, shape)
     strides: list[int | mlir.ir.Value] = [1] if sizes else []
     for size in reversed(sizes[1:]):
@@ -137,4 +145,6 @@ def _product(left: int | mlir.ir.Value, right: int | mlir.ir.Value) -> int | mli
         return left * right
     if isinstance(left, int) and left == 1:
         return right
-    return arith("muli", *(index_constant(factor) if isinstance(factor, int) else factor for factor in (left, right)))
+    return arith(
+        "muli", *(index_constant(factor) if isinstance(factor, int) else factor for factor in (left, right))
+    )
