@@ -1,0 +1,43 @@
+"""The AMD back end: a program in, a linked code object out."""
+
+from __future__ import annotations
+
+from hipsr_dsl.backends.amd.matrix_instructions import FP8_FORMATS
+from hipsr_dsl.backends.amd.resources import read_resources
+from hipsr_dsl.backends.amd.vendor import NATIVE_MATH, Amd
+from hipsr_dsl.backends.gpu.lowering import lower
+from hipsr_dsl.backends.llvm import toolchain
+from hipsr_dsl.backends.output import Output
+from hipsr_dsl.ir import mlir
+from hipsr_dsl.ir.program import Program
+from hipsr_dsl.passes.advance_pointers import advance_pointers
+from hipsr_dsl.passes.math_expansion import expand_math
+from hipsr_dsl.passes.narrow_floats import promote_narrow_floats
+from hipsr_dsl.passes.pipeline import Pass
+from hipsr_dsl.passes.simplify import simplify
+from hipsr_dsl.signature import Options
+from hipsr_dsl.targets import GpuTarget, Target
+
+
+def legalise_floats(module: mlir.ir.Module, target: Target) -> None:
+    assert isinstance(target, GpuTarget)
+    promote_narrow_floats(module, target, native_f16=True, dot_operands=tuple(FP8_FORMATS.get(target.family, ())))
+    expand_math(module, target, native=NATIVE_MATH)
+
+
+PIPELINE: list[Pass] = [legalise_floats, simplify, advance_pointers]
+
+
+def generate(program: Program, target: GpuTarget, options: Options) -> Output:
+    module = toolchain.optimise(lower(program, Amd(target, options)).text, _machine(target))
+    text = str(module)
+    binary = toolchain.shared_object(module, _machine(target))
+    return Output(binary, text, read_resources(binary, target))
+
+
+def assembly(llvm_text: str, target: GpuTarget) -> str:
+    return toolchain.assembly(llvm_text, _machine(target))
+
+
+def _machine(target: GpuTarget) -> toolchain.Machine:
+    return toolchain.Machine("amdgcn-amd-amdhsa", target.name)

@@ -1,0 +1,34 @@
+"""Moves words between the lanes of a wave: with DPP where it reaches, else through the LDS crossbar."""
+
+from __future__ import annotations
+
+from hipsr_dsl.backends.gpu.code import Code
+from hipsr_dsl.backends.llvm.builder import FALSE, TRUE, Value, i32, poison
+
+_ROW_XOR = 0x160  # RDNA only.
+_CDNA_PATTERNS = {7: 0x141, 8: 0x128, 15: 0x140}  # Mirror each half row, rotate by 8, mirror each row.
+LAST_OF_ROW_BEFORE, LAST_OF_HALF_BEFORE = 0x142, 0x143  # CDNA only.
+
+
+def dpp(code: Code, word: Value, pattern: int) -> Value:
+    """Lanes that the pattern gives no source get 0."""
+    return code.call("llvm.amdgcn.update.dpp.i32", "i32", poison("i32"), word, i32(pattern), i32(15), i32(15), TRUE)
+
+
+def shuffle(code: Code, word: Value, lane: Value) -> Value:
+    return code.call("llvm.amdgcn.ds.bpermute", "i32", code.binary("shl", lane, 2), word)
+
+
+def exchange(code: Code, word: Value, mask: int, thread: Value, is_rdna: bool) -> Value:
+    if mask < 4:
+        return dpp(code, word, sum((lane ^ mask) << 2 * lane for lane in range(4)))
+    if is_rdna and mask < 16:
+        return dpp(code, word, _ROW_XOR + mask)
+    if is_rdna:
+        same_lanes = i32(0x76543210), i32(0xFEDCBA98)
+        return code.call("llvm.amdgcn.permlanex16.i32", "i32", poison("i32"), word, *same_lanes, TRUE, FALSE)
+    if mask in _CDNA_PATTERNS:
+        return dpp(code, word, _CDNA_PATTERNS[mask])
+    if mask < 32:
+        return code.call("llvm.amdgcn.ds.swizzle", "i32", word, i32(mask << 10 | 0x1F))
+    return shuffle(code, word, code.binary("xor", code.binary("and", thread, 63), mask))

@@ -1,0 +1,57 @@
+"""What a kernel uses, read from its code object's metadata."""
+
+from __future__ import annotations
+
+import struct
+from typing import Any, NamedTuple
+
+import msgpack
+
+from hipsr_dsl.targets import GpuTarget
+
+_NOTE_HEADING = struct.pack("<I", 32) + b"AMDGPU\0\0"  # The type NT_AMDGPU_METADATA, and the note's name.
+_COUNTS = {
+    "threads": ".max_flat_workgroup_size",
+    "vgprs": ".vgpr_count",
+    "agprs": ".agpr_count",
+    "sgprs": ".sgpr_count",
+    "lds_bytes": ".group_segment_fixed_size",
+    "scratch_bytes": ".private_segment_fixed_size",
+    "spills": ".vgpr_spill_count",
+    "sgpr_spills": ".sgpr_spill_count",
+}
+
+
+class _Simd(NamedTuple):
+    vgprs: int
+    granule: int
+    waves: int
+    lds_bytes: int  # Shared by four SIMDs.
+
+
+def _simd_of(target: GpuTarget) -> _Simd:
+    if target.family.startswith("cdna"):
+        return _Simd(512, 8, 8, target.lds_bytes)
+    is_small = target.name in ("gfx1102", "gfx1103", "gfx1150", "gfx1152", "gfx1153")
+    return _Simd(*((1024, 16) if is_small else (1536, 24)), 16, 128 * 1024)
+
+
+def kernel_metadata(binary: bytes) -> dict[str, Any]:
+    heading = binary.index(_NOTE_HEADING)
+    (size,) = struct.unpack_from("<I", binary, heading - 4)
+    return msgpack.unpackb(binary[heading + len(_NOTE_HEADING) :][:size])["amdhsa.kernels"][0]
+
+
+def read_resources(binary: bytes, target: GpuTarget) -> dict[str, int]:
+    """`vgprs` includes `agprs`, as they share one file."""
+    metadata = kernel_metadata(binary)
+    counts = {name: metadata.get(key, 0) for name, key in _COUNTS.items()}
+    return {**counts, "occupancy": occupancy(target, counts["threads"], counts["vgprs"], counts["lds_bytes"])}
+
+
+def occupancy(target: GpuTarget, threads: int, vgprs: int, lds_bytes: int) -> int:
+    """How many waves one SIMD can hold, given the registers and the LDS that they need."""
+    simd = _simd_of(target)
+    by_registers = simd.vgprs // (-(-max(vgprs, 1) // simd.granule) * simd.granule)
+    by_lds = -(-(simd.lds_bytes // max(lds_bytes, 1) * threads // target.wave_size) // 4)
+    return min(simd.waves, by_registers, by_lds)

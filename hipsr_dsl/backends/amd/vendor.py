@@ -1,0 +1,144 @@
+"""What AMD GPUs do in their own way."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from hipsr_dsl.backends.amd import lanes
+from hipsr_dsl.backends.amd.buffers import buffer_operands, suits_buffer
+from hipsr_dsl.backends.amd.matrix_instructions import matrix_instructions
+from hipsr_dsl.backends.gpu.code import Code, raw_type
+from hipsr_dsl.backends.gpu.layout import bits_in
+from hipsr_dsl.backends.gpu.matrix import MatrixInstruction
+from hipsr_dsl.backends.gpu.vendor import Address, Combine, Values, Vendor
+from hipsr_dsl.backends.llvm.builder import FALSE, TRUE, Module, Value, i32, mangle, vector_of
+from hipsr_dsl.backends.output import symbol_for
+from hipsr_dsl.ir.program import Op, Program
+from hipsr_dsl.signature import Options
+from hipsr_dsl.targets import GpuTarget
+
+NATIVE_MATH = {("math.exp2", "f32"), ("math.log2", "f32")}
+_PAIRED = frozenset({"arith.addf", "arith.subf", "arith.mulf", "math.fma"})
+_UNUSED_INPUTS = (
+    *("dispatch-ptr", "dispatch-id", "queue-ptr", "heap-ptr", "hostcall-ptr", "multigrid-sync-arg"),
+    *("default-queue", "completion-action", "lds-kernel-id", "flat-scratch-init"),
+    *("workitem-id-y", "workitem-id-z", "cluster-id-x", "cluster-id-y", "cluster-id-z"),
+)
+
+
+class Amd(Vendor):
+    atomic_scopes = {"cta": 'syncscope("workgroup")', "gpu": 'syncscope("agent")', "sys": ""}
+
+    def __init__(self, target: GpuTarget, options: Options) -> None:
+        super().__init__(target, options)
+        self.is_rdna = target.family.startswith("rdna")
+        self.matrix_instructions = matrix_instructions(target.family)
+
+    def open_kernel(self, module: Module, program: Program, parameters: Sequence[tuple[str, str, str]]) -> Code:
+        threads, waves = self.workgroup.threads, self.options.waves_per_eu
+        queries = {(op.name, op.attributes.get("axis")) for op in program.body.walk()}
+        unused = [f"workgroup-id-{'xyz'[axis]}" for axis in (1, 2) if ("program_id", axis) not in queries]
+        unused += [] if any(name == "num_programs" for name, _ in queries) else ["implicitarg-ptr"]
+        attributes = [
+            *(f'"amdgpu-no-{name}"' for name in (*_UNUSED_INPUTS, *unused)),
+            f'"amdgpu-flat-work-group-size"="{threads},{threads}"',
+            f'"amdgpu-waves-per-eu"="{waves},{waves}"' if waves else "",
+            '"uniform-work-group-size"="true"',
+        ]
+        module.lines += [
+            "!llvm.module.flags = !{!0}",
+            '!0 = !{i32 1, !"amdhsa_code_object_version", i32 500}',
+            '!1 = !{!"amdgpu-synchronize-as", !"local"}',
+        ]
+        symbol, suffix = symbol_for(program.name), f"nounwind {' '.join(attributes)}"
+        return Code(module, symbol, parameters, prefix="protected amdgpu_kernel", suffix=suffix, stack="addrspace(5)")
+
+    def _call(self, name: str, returns: str, *arguments: Value) -> Value:
+        return self.code.call(f"llvm.amdgcn.{name}", returns, *arguments)
+
+    def thread_id(self) -> Value:
+        return self._call("workitem.id.x", "i32")
+
+    def program_id(self, axis: int) -> Value:
+        return self._call(f"workgroup.id.{'xyz'[axis]}", "i32")
+
+    def num_programs(self, axis: int) -> Value:
+        hidden_arguments = self._call("implicitarg.ptr", "ptr addrspace(4)")
+        return self.code.load("i32", self.code.offset(hidden_arguments, "i32", axis), 4)
+
+    def barrier(self, memory: bool) -> None:
+        """A fence on LDS alone does not wait for the global loads that are in flight."""
+        reach = "" if memory else ", !mmra !1"
+        self.code.statement(f'fence syncscope("workgroup") release{reach}')
+        self._call("s.barrier", "void")
+        self.code.statement(f'fence syncscope("workgroup") acquire{reach}')
+
+    def shuffle(self, word: Value, lane: Value) -> Value:
+        return lanes.shuffle(self.code, word, lane)
+
+    def exchange(self, word: Value, mask: int) -> Value:
+        return lanes.exchange(self.code, word, mask, self.thread_id(), self.is_rdna)
+
+    def uniform(self, value: Value) -> Value:
+        return self.code.map_words([value], partial(self._call, "readfirstlane.i32", "i32"))[0]
+
+    def reduce_lanes(self, values: Values, mask: int, combine: Combine) -> Values:
+        """CDNA's DPP can mirror a row but not XOR it, and that is as good once the lower bits are reduced."""
+        if self.is_rdna:
+            return super().reduce_lanes(values, mask, combine)
+        code, is_whole_wave = self.code, mask == 63
+        for bit in bits_in(15 if is_whole_wave else mask):
+            values = combine(values, self.exchange_all(values, 7 if bit == 4 and mask & 3 == 3 else bit))
+        if not is_whole_wave:
+            return values
+        for pattern in (lanes.LAST_OF_ROW_BEFORE, lanes.LAST_OF_HALF_BEFORE):
+            moved = [code.map_words([value], partial(lanes.dpp, code, pattern=pattern))[0] for value in values]
+            values = combine(values, moved)
+        return [code.map_words([value], lambda word: self._call("readlane.i32", "i32", word, i32(63)))[0] for value in values]
+
+    def multiply(self, instruction: MatrixInstruction, a: Values, b: Values, c: Values) -> Values:
+        code, name = self.code, instruction.name
+        type = self._operand_type(instruction, a)
+        left, right, total = code.join(a, type), code.join(b, type), code.pack(c)
+        if name.startswith("mfma"):
+            result = self._call(name, total.type, left, right, total, i32(0), i32(0), i32(0))
+        else:
+            is_signed = [TRUE, left, TRUE, right, total, FALSE] if name.endswith("iu8") else [left, right, total]
+            result = self._call(f"{name}.{mangle(total.type)}.{mangle(type)}", total.type, *is_signed)
+        return code.split(result, total.element)
+
+    def _operand_type(self, instruction: MatrixInstruction, elements: Values) -> str:
+        element, count = elements[0].type, len(elements)
+        if element == "i8":
+            return "i64" if count == 8 and not self.is_rdna else raw_type(element, count)
+        is_bfloat = instruction.name.startswith("mfma") and instruction.name.endswith(".bf16")
+        return vector_of("bfloat" if is_bfloat else element, count)
+
+    def works_in_pairs(self, op: Op) -> bool:
+        element = op.result.type.element
+        if op.name == "arith.truncf":
+            return self.target.family == "cdna4" and op.operands[0].type.element == "f32"
+        return op.name in _PAIRED and (element == "f16" or (element == "f32" and not self.is_rdna))
+
+    def elementwise(self, op: Op, operands: Values) -> Value:
+        code, types = self.code, (op.operands[0].type.element, op.result.type.element)
+        if (op.name, types[0]) in NATIVE_MATH:
+            return code.intrinsic(op.name.removeprefix("math."), *operands)
+        if op.name == "arith.truncf" and types == ("f32", "bf16") and self.target.family == "cdna4":
+            return code.cast("bitcast", code.cast("fptrunc", operands[0], "bfloat"), "i16")
+        return super().elementwise(op, operands)
+
+    def load(self, address: Address, type: str, volatile: bool = False) -> Value:
+        is_scalar = address.offset.is_uniform and address.mask.known and address.uniform_mask.known
+        if volatile or is_scalar or not suits_buffer(address):
+            return super().load(address, type, volatile)
+        operands = buffer_operands(self.code, address, self.is_rdna)
+        return self.code.read(f"llvm.amdgcn.raw.ptr.buffer.load.{mangle(type)}", type, *operands)
+
+    def store(self, address: Address, value: Value) -> None:
+        if not suits_buffer(address):
+            super().store(address, value)
+            return
+        operands = buffer_operands(self.code, address, self.is_rdna)
+        self._call(f"raw.ptr.buffer.store.{mangle(value.type)}", "void", value, *operands)

@@ -1,0 +1,1 @@
+"""What all GPU back ends share: tiles spread over threads, and the LLVM that works on them."""

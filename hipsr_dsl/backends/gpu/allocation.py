@@ -1,0 +1,64 @@
+"""Gives each buffer its place in LDS."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+from hipsr_dsl.backends.gpu.coalescing import VECTOR_BYTES
+from hipsr_dsl.backends.gpu.placed import Buffer
+from hipsr_dsl.errors import OutOfResources
+from hipsr_dsl.ir.program import Block, Program
+from hipsr_dsl.targets import GpuTarget
+
+_SHARED_BYTES = 32 * 1024  # Up to this, more LDS is a fair price for one barrier less.
+
+
+def allocate_lds(program: Program, target: GpuTarget) -> int:
+    """Return the bytes needed.
+
+    Buffers that are live together form a group. Groups take the two ends of LDS in turn, so that one can be
+    written while slower waves still read the one before.
+    """
+    groups = list(_groups(program.body))
+    total = max((_bytes(group) for _, group in groups), default=0)
+    if total > target.lds_bytes:
+        raise _too_large(max((group for _, group in groups), key=_bytes), target)
+    for (block, first), (next_block, second) in pairwise(groups):
+        if (both := _bytes(first + second)) <= (_SHARED_BYTES if block is next_block else _SHARED_BYTES // 32):
+            total = max(total, both)
+    for turn, (_, group) in enumerate(groups):
+        offset = total - _bytes(group) if turn % 2 else 0
+        for buffer in group:
+            buffer.offset = offset
+            offset += _bytes([buffer])
+    return total
+
+
+def _bytes(group: list[Buffer]) -> int:
+    return sum(max(buffer.bytes, VECTOR_BYTES) for buffer in group)
+
+
+def _groups(block: Block) -> Iterator[tuple[Block, list[Buffer]]]:
+    """A buffer is read once, in the block that writes it."""
+    group: list[Buffer] = []
+    unread = 0
+    for op in block.ops:
+        for nested in op.blocks:
+            yield from _groups(nested)
+        written = [result for result in op.results if isinstance(result, Buffer)]
+        group += written
+        unread += len(written) - sum(isinstance(operand, Buffer) for operand in op.operands)
+        if group and not unread:
+            yield block, group
+            group = []
+
+
+def _too_large(group: list[Buffer], target: GpuTarget) -> Exception:
+    tiles = " and ".join(str(buffer.type) for buffer in group)
+    assert group[0].op
+    return group[0].op.error(
+        f"this needs {_bytes(group)} bytes of LDS, for {tiles}, but {target.name} has {target.lds_bytes}",
+        "Shrink the tiles of the dot: halving the size that they share (often BLOCK_K) halves the need.",
+        OutOfResources,
+    )

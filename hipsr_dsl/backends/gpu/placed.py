@@ -1,0 +1,61 @@
+"""The values of a program once layouts are chosen.
+
+Such a program has the ops of the tile IR, on powers of two, and these:
+
+| Op | Meaning |
+|---|---|
+| `exchange` x | The same tile in another layout, moved between registers and lanes by `steps`. |
+| `stage` x | Writes a tile to a new `Buffer`. With `once`, replicas do not write. |
+| `fetch` buffer, earlier? | Reads a buffer in the result's layout. Elements that it lacks come from `earlier`. With `on_demand`, the dot that follows reads as it goes. |
+| `gather` buffer, indices, earlier? | Likewise, at indices along `axis`. |
+| `fold` x... | Combines the elements that differ in `bits`, which no wave sets. |
+| `scan` x..., totals... | `bits` are scanned within a wave; `totals`, if any, are their `fold`, seen by all waves. |
+| `dot` a, b, acc | With a `plan` on tiles, or else on two buffers. |
+| `barrier` | For LDS, and with `memory` for global memory too. |
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+from hipsr_dsl.analysis.axis_facts import Facts
+from hipsr_dsl.backends.gpu.layout import Layout
+from hipsr_dsl.backends.gpu.swizzle import Swizzle
+from hipsr_dsl.ir.program import Block, Op, Value
+
+V = TypeVar("V", bound=Value)
+
+
+@dataclass(eq=False, repr=False, slots=True, kw_only=True)
+class Placed(Value):
+    """A tile in registers. A scalar is a tile of no axes that every thread holds."""
+
+    layout: Layout
+    facts: Facts = Facts()
+
+
+@dataclass(eq=False, repr=False, slots=True, kw_only=True)
+class Buffer(Value):
+    """A tile in LDS, or that part of it whose `fixed` bits equal `part`."""
+
+    swizzle: Swizzle
+    fixed: int = 0
+    part: int = 0
+    offset: int = 0  # In bytes.
+
+    @property
+    def bytes(self) -> int:
+        return self.type.size * self.type.itemsize >> self.fixed.bit_count()
+
+
+def layout_of(value: Value) -> Layout:
+    return cast(Placed, value).layout
+
+
+def append(block: Block, name: str, operands: Sequence[Value], result: V, source: Op, **attributes: Any) -> V:
+    """Add an op that serves `source`, and is reported at its line."""
+    result.op = Op(name, list(operands), [result], attributes, location=source.location)
+    block.ops.append(result.op)
+    return result

@@ -1,0 +1,115 @@
+"""Lays a tile out in LDS so that writing it in one layout and reading it in another has no bank conflicts."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hipsr_dsl.backends.gpu.coalescing import VECTOR_BYTES
+from hipsr_dsl.backends.gpu.layout import Layout, apply, bits_in, log2, rank
+
+_BANK_BYTES = 4
+_ROW_BYTES = 32 * _BANK_BYTES  # What LDS serves in one cycle.
+
+
+class Swizzle(NamedTuple):
+    """A linear map from an element's index to its place in a buffer, counted in elements."""
+
+    places: tuple[int, ...]
+    vector: tuple[int, ...]  # The bits of the index that give the lowest bits of the place, and only those.
+
+    def place(self, index: int) -> int:
+        return apply(self.places, index)
+
+
+def row_major(size: int, fixed: int) -> Swizzle:
+    """The plain layout of a tile whose `fixed` bits are left out."""
+    kept = bits_in(size - 1 - fixed)
+    places = tuple(1 << kept.index(bit) if bit in kept else 0 for bit in bits_in(size - 1))
+    return Swizzle(places, tuple(kept[:4]))
+
+
+def vector_bits(swizzle: Swizzle, layout: Layout, itemsize: int) -> tuple[int, ...]:
+    """The register bits that one LDS instruction covers."""
+    return layout.run(swizzle.vector[: log2(VECTOR_BYTES // itemsize)])
+
+
+def conflict_cycles(swizzle: Swizzle, layout: Layout, itemsize: int) -> int:
+    """How many times longer than the ideal each access takes."""
+    width = max(_BANK_BYTES, itemsize << len(vector_bits(swizzle, layout, itemsize)))
+    slots = [swizzle.place(bit) * itemsize // width for bit in _phase(layout, width)]
+    return 1 << (rank(slots) - rank(slot % (_ROW_BYTES // width) for slot in slots))
+
+
+def _phase(layout: Layout, width: int) -> Sequence[int]:
+    """The lane bits that vary among the lanes served together."""
+    return layout.lanes[: log2(_ROW_BYTES // max(width, _BANK_BYTES))]
+
+
+@functools.lru_cache(maxsize=1024)
+def choose_swizzle(
+    writer: Layout, reader: Layout, itemsize: int, fixed: int = 0, preferred: tuple[int, ...] = ()
+) -> Swizzle:
+    """The swizzle without conflicts that needs the fewest instructions. Readers would like `preferred`."""
+    written, read = (bits_in(layout.register_mask & ~fixed) for layout in (writer, reader))
+    common = [bit for bit in read if bit in written]
+    orders = [preferred] if preferred else [dict.fromkeys(common + own) for own in (read, written)]
+    vectors = [tuple(order)[:length] for order in orders for length in range(log2(VECTOR_BYTES // itemsize), -1, -1)]
+
+    def instructions(vector: tuple[int, ...]) -> int:
+        return sum(layout.register_count >> len(layout.run(vector)) for layout in (writer, reader))
+
+    def cycles(swizzle: Swizzle) -> int:
+        return sum(conflict_cycles(swizzle, layout, itemsize) for layout in (writer, reader))
+
+    tried = []
+    for vector in sorted(dict.fromkeys(vectors), key=instructions):
+        tried.append(_swizzle_around(vector, (writer, reader), itemsize, fixed))
+        if cycles(tried[-1]) == 2:
+            break
+    return min(tried, key=cycles)
+
+
+def _swizzle_around(vector: tuple[int, ...], layouts: Sequence[Layout], itemsize: int, fixed: int) -> Swizzle:
+    """A place is the vector's bits, then a slot in the row of banks, then the row."""
+    size = math.prod(layouts[0].shape)
+    on_lanes = [bit for layout in layouts for bit in layout.lanes]
+    ordered = [bit for bit in dict.fromkeys([*vector, *on_lanes, *bits_in(size - 1)]) if bit & ~fixed]
+    low = ordered[: max(len(vector), log2(_BANK_BYTES // itemsize))]
+    rest = ordered[len(low) :]
+    slot_bits = min(len(rest), log2(_ROW_BYTES // itemsize) - len(low))
+    phases = [
+        [bit for bit in _phase(layout, itemsize << len(layout.run(low))) if bit in rest] for layout in layouts
+    ]
+    slots = _choose_slots(phases, rest, slot_bits)
+    places = {bit: 1 << place for place, bit in enumerate(low)}
+    pivots: list[int] = []
+    row = 1 << (len(low) + slot_bits)
+    for bit in sorted(rest):
+        places[bit] = slots[bit] << len(low)
+        if rank([*pivots, slots[bit]]) > len(pivots):
+            pivots.append(slots[bit])
+        else:
+            places[bit] |= row
+            row *= 2
+    return Swizzle(tuple(places.get(bit, 0) for bit in bits_in(size - 1)), tuple(low))
+
+
+def _choose_slots(phases: Sequence[Sequence[int]], bits: Sequence[int], slot_bits: int) -> dict[int, int]:
+    """Give each bit a slot, such that the slots of one phase are independent and all slots are reached.
+
+    A bit in no phase gets slot 0 if it can, since it then adds a constant to the address.
+    """
+    candidates = sorted(range(1, 1 << slot_bits), key=int.bit_count)
+    slots: dict[int, int] = {}
+    for bit in sorted(bits, key=lambda bit: -sum(bit in phase for phase in phases)):
+        groups = [[slots[other] for other in phase if other in slots] for phase in phases if bit in phase]
+        if not groups and rank(slots.values()) == slot_bits:
+            slots[bit] = 0
+            continue
+        taken = list(slots.values())
+        merits = [(sum(rank([*group, slot]) for group in groups), rank([*taken, slot])) for slot in candidates]
+        slots[bit] = candidates[merits.index(max(merits))] if candidates else 0
+    return slots

@@ -1,0 +1,134 @@
+"""What a GPU vendor supplies. The defaults are plain LLVM; a vendor overrides those that it can better."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from hipsr_dsl.backends.gpu.code import Code, bytes_of
+from hipsr_dsl.backends.gpu.layout import Workgroup, bits_in, log2
+from hipsr_dsl.backends.gpu.matrix import MatrixInstruction
+from hipsr_dsl.backends.gpu.tile import Sum
+from hipsr_dsl.backends.llvm.builder import TRUE, Module, Value, constant
+from hipsr_dsl.backends.llvm.elementwise import lower_elementwise
+from hipsr_dsl.errors import OutOfResources
+from hipsr_dsl.ir.program import Op, Program
+from hipsr_dsl.signature import Options, TensorSpec
+from hipsr_dsl.targets import GpuTarget
+
+GLOBAL_POINTER = "ptr addrspace(1)"
+LDS_POINTER = "ptr addrspace(3)"
+MAX_THREADS = 1024
+
+Values = Sequence[Value]
+Combine = Callable[[Values, Values], Values]
+
+
+class Address(NamedTuple):
+    """Where one instruction of a thread accesses global memory, and whether it does."""
+
+    base: Value
+    spec: TensorSpec | None  # None if the base is no argument.
+    itemsize: int
+    offset: Sum  # In elements.
+    mask: Value
+    uniform_mask: Value = TRUE
+
+
+class Vendor(ABC):
+    """One instance serves one compilation."""
+
+    code: Code
+    matrix_instructions: Sequence[MatrixInstruction]
+    atomic_scopes: dict[str, str]  # LLVM's `syncscope(...)` for each of "cta", "gpu" and "sys".
+
+    def __init__(self, target: GpuTarget, options: Options) -> None:
+        self.target, self.options = target, options
+        self.workgroup = Workgroup(log2(target.wave_size), log2(options.num_warps))
+        if self.workgroup.threads > MAX_THREADS:
+            raise OutOfResources(
+                f"num_warps={options.num_warps} needs {self.workgroup.threads} threads on {target.name}, "
+                f"and the limit is {MAX_THREADS}",
+                f"Use num_warps={MAX_THREADS // target.wave_size} or fewer.",
+            )
+
+    @abstractmethod
+    def open_kernel(self, module: Module, program: Program, parameters: Sequence[tuple[str, str, str]]) -> Code:
+        """Start the kernel's function, given each parameter's type, attributes and name."""
+
+    def declare_lds(self, size: int) -> Value:
+        self.code.module.lines.append(f"@lds = internal addrspace(3) global [{size} x i8] undef, align 16")
+        return Value(LDS_POINTER, "@lds")
+
+    @abstractmethod
+    def thread_id(self) -> Value: ...
+
+    @abstractmethod
+    def program_id(self, axis: int) -> Value: ...
+
+    @abstractmethod
+    def num_programs(self, axis: int) -> Value: ...
+
+    @abstractmethod
+    def barrier(self, memory: bool) -> None:
+        """Wait for all waves. It orders their LDS accesses and, with `memory`, their global ones."""
+
+    @abstractmethod
+    def shuffle(self, word: Value, lane: Value) -> Value:
+        """The `i32` that another lane holds."""
+
+    @abstractmethod
+    def exchange(self, word: Value, mask: int) -> Value:
+        """The `i32` of the lane whose number differs from this one's by XOR with `mask`."""
+
+    def uniform(self, value: Value) -> Value:
+        """Tell LLVM that every lane has the same value."""
+        return value
+
+    def reduce_lanes(self, values: Values, mask: int, combine: Combine) -> Values:
+        """Combine, in any order, over the lanes that differ in the bits of `mask`. All get the result."""
+        for bit in bits_in(mask):
+            values = combine(values, self.exchange_all(values, bit))
+        return values
+
+    def exchange_all(self, values: Values, mask: int) -> Values:
+        return [self.code.map_words([value], lambda word: self.exchange(word, mask))[0] for value in values]
+
+    @abstractmethod
+    def multiply(self, instruction: MatrixInstruction, a: Values, b: Values, c: Values) -> Values:
+        """One matrix instruction, on each lane's elements."""
+
+    def works_in_pairs(self, op: Op) -> bool:
+        """Whether one instruction does this elementwise op on two elements."""
+        return False
+
+    def elementwise(self, op: Op, operands: Values) -> Value:
+        return lower_elementwise(self.code, op, operands, self.options.enable_fp_fusion)
+
+    def pointer(self, address: Address) -> Value:
+        code, offset, element = self.code, address.offset, f"i{8 * address.itemsize}"
+        if offset.varying.type != "i64" and not offset.is_small:
+            offset = Sum.of(offset.total(code), is_uniform=False)
+        pointer = address.base
+        for term in offset.resized("i64", code)[:3]:
+            assert term is not None
+            pointer = code.offset(pointer, element, term)
+        return pointer
+
+    def load(self, address: Address, type: str, volatile: bool = False) -> Value:
+        """Masked lanes give zero."""
+        code, pointer = self.code, self.pointer(address)
+        text = f"load {'volatile ' * volatile}{type}, {pointer}, align {bytes_of(type)}"
+        mask = code.binary("and", address.mask, address.uniform_mask)
+        if mask.known:
+            return code.emit(type, text)
+        result = code.variable(constant(type, 0))
+        with code.when(mask):
+            result.set(code.emit(type, text))
+        return result.get()
+
+    def store(self, address: Address, value: Value) -> None:
+        pointer = self.pointer(address)
+        with self.code.only_if(self.code.binary("and", address.mask, address.uniform_mask)):
+            self.code.store(value, pointer, bytes_of(value.type))
