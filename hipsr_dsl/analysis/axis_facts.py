@@ -140,7 +140,9 @@ def _constant(op: Op) -> Facts:
 def _broadcast(op: Op, source: Facts) -> Facts:
     shape, added = op.result.shape, len(op.result.shape) - len(source.axes)
     axes = tuple(
-        source.axes[i - added] if i >= added and op.operands[0].shape[i - added] > 1 else Axis(1, padded(size))
+        source.axes[i - added]
+        if i >= added and op.operands[0].shape[i - added] > 1
+        else Axis(1, padded(size))
         for i, size in enumerate(shape)
     )
     return source._replace(axes=axes)
@@ -149,7 +151,9 @@ def _broadcast(op: Op, source: Facts) -> Facts:
 def _reshape(op: Op, source: Facts) -> Facts:
     """An axis inherits from the one that had its stride."""
     before, after = op.operands[0].shape, op.result.shape
-    by_stride = {math.prod(before[i + 1 :]): (size, source.axes[i]) for i, size in enumerate(before) if size > 1}
+    by_stride = {
+        math.prod(before[i + 1 :]): (size, source.axes[i]) for i, size in enumerate(before) if size > 1
+    }
     axes = []
     for i, size in enumerate(after):
         old_size, axis = by_stride.get(math.prod(after[i + 1 :]), (size, Axis()))

@@ -31,5 +31,7 @@ def buffer_operands(code: Code, address: Address, is_rdna: bool) -> list[Value]:
     lane = code.select(address.mask, code.add(lane, offset.constant - own), i32(_EXTENT))
     extent = code.select(address.uniform_mask, i64(_EXTENT), i64(0))
     flags = i32(0x31027000 if is_rdna else 0x27000)
-    resource = code.call("llvm.amdgcn.make.buffer.rsrc.p8.p1", _RESOURCE, base, constant("i16", 0), extent, flags)
+    resource = code.call(
+        "llvm.amdgcn.make.buffer.rsrc.p8.p1", _RESOURCE, base, constant("i16", 0), extent, flags
+    )
     return [resource, code.add(lane, own), i32(0), i32(0)]

@@ -12,7 +12,9 @@ LAST_OF_ROW_BEFORE, LAST_OF_HALF_BEFORE = 0x142, 0x143  # CDNA only.
 
 def dpp(code: Code, word: Value, pattern: int) -> Value:
     """Lanes that the pattern gives no source get 0."""
-    return code.call("llvm.amdgcn.update.dpp.i32", "i32", poison("i32"), word, i32(pattern), i32(15), i32(15), TRUE)
+    return code.call(
+        "llvm.amdgcn.update.dpp.i32", "i32", poison("i32"), word, i32(pattern), i32(15), i32(15), TRUE
+    )
 
 
 def shuffle(code: Code, word: Value, lane: Value) -> Value:

@@ -45,7 +45,9 @@ def _fp8_pairs(family: str) -> Iterator[tuple[str, tuple[str, str]]]:
 
 
 def _cdna(family: str) -> Iterator[MatrixInstruction]:
-    yield _instruction("mfma.f64.16x16x4f64", ("f64", "f64"), _operand(16, [], [1, 2]), _result(16, [4, 8], [1, 2]))
+    yield _instruction(
+        "mfma.f64.16x16x4f64", ("f64", "f64"), _operand(16, [], [1, 2]), _result(16, [4, 8], [1, 2])
+    )
     yield from _mfma("f32", ("f32", "f32"), 2)
     yield from _mfma("f16", ("f16", "f16"), 8)
     yield from _mfma("bf16.1k", ("bf16", "bf16"), 8)

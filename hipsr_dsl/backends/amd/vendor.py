@@ -35,7 +35,9 @@ class Amd(Vendor):
         self.is_rdna = target.family.startswith("rdna")
         self.matrix_instructions = matrix_instructions(target.family)
 
-    def open_kernel(self, module: Module, program: Program, parameters: Sequence[tuple[str, str, str]]) -> Code:
+    def open_kernel(
+        self, module: Module, program: Program, parameters: Sequence[tuple[str, str, str]]
+    ) -> Code:
         threads, waves = self.workgroup.threads, self.options.waves_per_eu
         queries = {(op.name, op.attributes.get("axis")) for op in program.body.walk()}
         unused = [f"workgroup-id-{'xyz'[axis]}" for axis in (1, 2) if ("program_id", axis) not in queries]
@@ -52,7 +54,9 @@ class Amd(Vendor):
             '!1 = !{!"amdgpu-synchronize-as", !"local"}',
         ]
         symbol, suffix = symbol_for(program.name), f"nounwind {' '.join(attributes)}"
-        return Code(module, symbol, parameters, prefix="protected amdgpu_kernel", suffix=suffix, stack="addrspace(5)")
+        return Code(
+            module, symbol, parameters, prefix="protected amdgpu_kernel", suffix=suffix, stack="addrspace(5)"
+        )
 
     def _call(self, name: str, returns: str, *arguments: Value) -> Value:
         return self.code.call(f"llvm.amdgcn.{name}", returns, *arguments)
@@ -93,9 +97,14 @@ class Amd(Vendor):
         if not is_whole_wave:
             return values
         for pattern in (lanes.LAST_OF_ROW_BEFORE, lanes.LAST_OF_HALF_BEFORE):
-            moved = [code.map_words([value], partial(lanes.dpp, code, pattern=pattern))[0] for value in values]
+            moved = [
+                code.map_words([value], partial(lanes.dpp, code, pattern=pattern))[0] for value in values
+            ]
             values = combine(values, moved)
-        return [code.map_words([value], lambda word: self._call("readlane.i32", "i32", word, i32(63)))[0] for value in values]
+        return [
+            code.map_words([value], lambda word: self._call("readlane.i32", "i32", word, i32(63)))[0]
+            for value in values
+        ]
 
     def multiply(self, instruction: MatrixInstruction, a: Values, b: Values, c: Values) -> Values:
         code, name = self.code, instruction.name
@@ -104,7 +113,9 @@ class Amd(Vendor):
         if name.startswith("mfma"):
             result = self._call(name, total.type, left, right, total, i32(0), i32(0), i32(0))
         else:
-            is_signed = [TRUE, left, TRUE, right, total, FALSE] if name.endswith("iu8") else [left, right, total]
+            is_signed = (
+                [TRUE, left, TRUE, right, total, FALSE] if name.endswith("iu8") else [left, right, total]
+            )
             result = self._call(f"{name}.{mangle(total.type)}.{mangle(type)}", total.type, *is_signed)
         return code.split(result, total.element)
 

@@ -25,7 +25,9 @@ def allocate_lds(program: Program, target: GpuTarget) -> int:
     if total > target.lds_bytes:
         raise _too_large(max((group for _, group in groups), key=_bytes), target)
     for (block, first), (next_block, second) in pairwise(groups):
-        if (both := _bytes(first + second)) <= (_SHARED_BYTES if block is next_block else _SHARED_BYTES // 32):
+        if (both := _bytes(first + second)) <= (
+            _SHARED_BYTES if block is next_block else _SHARED_BYTES // 32
+        ):
             total = max(total, both)
     for turn, (_, group) in enumerate(groups):
         offset = total - _bytes(group) if turn % 2 else 0

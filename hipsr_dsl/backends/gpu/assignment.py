@@ -44,7 +44,9 @@ class Slot(NamedTuple):
 def slots_of(op: Op) -> list[Slot]:
     first = op.blocks[0]
     if op.name == "if":
-        return [Slot([result], [block.yields[i] for block in op.blocks]) for i, result in enumerate(op.results)]
+        return [
+            Slot([result], [block.yields[i] for block in op.blocks]) for i, result in enumerate(op.results)
+        ]
     if op.name == "for":
         rows = zip(first.arguments[1:], op.results, first.yields, op.operands[3:], strict=True)
         return [Slot([argument, result], [last, start]) for argument, result, last, start in rows]
@@ -118,7 +120,9 @@ class Assignment:
         return max(homes, key=lambda home: home.strength, default=None)
 
     def _home_or_default(self, values: Sequence[Value]) -> Home:
-        return self._strongest(values) or Home(Strength.DEFAULT, self.coalescing.default_layout(values[0].shape))
+        return self._strongest(values) or Home(
+            Strength.DEFAULT, self.coalescing.default_layout(values[0].shape)
+        )
 
     def _find_homes(self, block: Block) -> None:
         for op in block.ops:
@@ -184,10 +188,15 @@ class Assignment:
         while True:
             self._demands = {}
             self._find_demands(body)
-            slots = [slot for slot in slots if slot.targets[0].type.size > 1 and slot.targets[0] not in self.homes]
+            slots = [
+                slot for slot in slots if slot.targets[0].type.size > 1 and slot.targets[0] not in self.homes
+            ]
             if not slots:
                 return
-            asked = [[layout for value in slot.targets for layout in self._demands.get(value, ())] for slot in slots]
+            asked = [
+                [layout for value in slot.targets for layout in self._demands.get(value, ())]
+                for slot in slots
+            ]
             for slot, layouts in zip(slots, asked, strict=True):
                 if layouts or not any(asked):
                     layout = layouts[0] if layouts else self.coalescing.default_layout(slot.targets[0].shape)

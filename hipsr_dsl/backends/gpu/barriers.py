@@ -34,7 +34,9 @@ class _Inserter:
         ops, block.ops = block.ops, []
         for op in ops:
             if op.name == "if":
-                pending = frozenset().union(*(self.visit(nested, pending, is_first_trip) for nested in op.blocks))
+                pending = frozenset().union(
+                    *(self.visit(nested, pending, is_first_trip) for nested in op.blocks)
+                )
             elif op.name in ("for", "while"):
                 pending = self.visit_loop(op, pending, is_first_trip)
             elif op.name == "barrier":
@@ -62,12 +64,16 @@ class _Inserter:
         if op.name in ACCESSES:
             is_shared = any(self.aliasing.conflict(op, write) for write in self.writes)
             return frozenset([Pending(op)] if is_shared or op.attributes.get("volatile") else [])
-        return frozenset(Pending(op, value) for value in op.operands + op.results if isinstance(value, Buffer))
+        return frozenset(
+            Pending(op, value) for value in op.operands + op.results if isinstance(value, Buffer)
+        )
 
     def conflict(self, earlier: Pending, later: Pending) -> bool:
         first, second = earlier.buffer, later.buffer
         if first and second:
-            overlap = first.offset < second.offset + second.bytes and second.offset < first.offset + first.bytes
+            overlap = (
+                first.offset < second.offset + second.bytes and second.offset < first.offset + first.bytes
+            )
             return overlap and "stage" in (earlier.op.name, later.op.name)
         if first or second:
             return False

@@ -77,7 +77,9 @@ class Coalescing:
         shares = op.name in ("load", "store") and width > 1
         return self._blocked(shape, axis, self._runs[shape, axis] if shares else width)
 
-    def _blocked(self, shape: Shape, axis: int, run: int, across: int | None = None, itemsize: int = 1) -> Layout:
+    def _blocked(
+        self, shape: Shape, axis: int, run: int, across: int | None = None, itemsize: int = 1
+    ) -> Layout:
         """With `across`, a thread holds a block that it can transpose in its own registers."""
         spare = max(0, log2(math.prod(shape)) - log2(self._group.threads))
         along = axis_bits(shape, axis)

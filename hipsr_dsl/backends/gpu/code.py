@@ -8,7 +8,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hipsr_dsl.backends.gpu.layout import bits_in, log2
-from hipsr_dsl.backends.llvm.builder import Function, Value, bits_of, constant, element_of, lanes_of, vector_of
+from hipsr_dsl.backends.llvm.builder import (
+    Function,
+    Value,
+    bits_of,
+    constant,
+    element_of,
+    lanes_of,
+    vector_of,
+)
 
 _EFFECTS = ("load", "atomicrmw", "cmpxchg")
 
@@ -92,8 +100,14 @@ class Code(Function):
                 by_distance[log2(bit) - place] = by_distance.get(log2(bit) - place, 0) | bit
         result, covered = constant(value.type, 0), 0
         for distance, mask in sorted(by_distance.items()):
-            term = self.binary("and", self.binary("shl" if distance > 0 else "lshr", value, abs(distance)), mask)
-            result = self.binary("xor", result, term) if covered & mask else self.binary("or", result, term, "disjoint")
+            term = self.binary(
+                "and", self.binary("shl" if distance > 0 else "lshr", value, abs(distance)), mask
+            )
+            result = (
+                self.binary("xor", result, term)
+                if covered & mask
+                else self.binary("or", result, term, "disjoint")
+            )
             covered |= mask
         return result
 

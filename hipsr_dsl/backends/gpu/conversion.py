@@ -58,7 +58,14 @@ class Converter:
         return self._read_in_parts("gather", tile, swizzle, fixed, [indices], layout_of(indices), axis=axis)
 
     def _read_in_parts(
-        self, name: str, tile: Value, swizzle: Swizzle, fixed: int, operands: list[Value], layout: Layout, **attributes: int
+        self,
+        name: str,
+        tile: Value,
+        swizzle: Swizzle,
+        fixed: int,
+        operands: list[Value],
+        layout: Layout,
+        **attributes: int,
     ) -> Placed:
         earlier: list[Placed] = []
         for part in span(bits_in(fixed)):
@@ -82,11 +89,15 @@ class Converter:
     def reshape(self, tile: Placed, layout: Layout) -> Placed:
         return self._add("reshape", [tile], tile.type, layout)
 
-    def _stage(self, tile: Value, swizzle: Swizzle, fixed: int = 0, part: int = 0, once: bool = False) -> Buffer:
+    def _stage(
+        self, tile: Value, swizzle: Swizzle, fixed: int = 0, part: int = 0, once: bool = False
+    ) -> Buffer:
         buffer = Buffer(tile.type, swizzle=swizzle, fixed=fixed, part=part)
         return append(self.block, "stage", [tile], buffer, self.user, once=once)
 
-    def _add(self, name: str, operands: Sequence[Value], like: Type, layout: Layout, **attributes: object) -> Placed:
+    def _add(
+        self, name: str, operands: Sequence[Value], like: Type, layout: Layout, **attributes: object
+    ) -> Placed:
         result = Placed(Type(like.element, layout.shape), layout=layout)
         return append(self.block, name, operands, result, self.user, **attributes)
 

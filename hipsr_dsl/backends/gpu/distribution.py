@@ -23,7 +23,9 @@ MAX_ELEMENTS_PER_THREAD = 4096
 
 def distribute(program: Program, vendor: Vendor) -> Program:
     facts = find_axis_facts(program)
-    builder = _Builder(facts, Assignment(program, Coalescing(program, facts, vendor.workgroup), vendor), vendor)
+    builder = _Builder(
+        facts, Assignment(program, Coalescing(program, facts, vendor.workgroup), vendor), vendor
+    )
     builder.used.update(value for op in program.body.walk() for value in op.operands + _yields(op))
     body = Block()
     arguments = [replace(item, value=builder.define(item.value, body)) for item in program.arguments]
@@ -52,7 +54,9 @@ class _Builder:
     def fetch(self, values: Sequence[Value], layouts: Sequence[Layout], user: Op) -> list[Value]:
         """Values that are converted together share a barrier."""
         wanted = list(zip(values, layouts, strict=True))
-        missing = [(value, layout) for value, layout in dict.fromkeys(wanted) if layout not in self.copies[value]]
+        missing = [
+            (value, layout) for value, layout in dict.fromkeys(wanted) if layout not in self.copies[value]
+        ]
         for block in dict.fromkeys(self.blocks[value] for value, _ in missing):
             converter = Converter(block, user, self.vendor.target.lds_bytes)
             batch = [(value, layout) for value, layout in missing if self.blocks[value] is block]
@@ -86,7 +90,9 @@ class _Builder:
             nested = Block()
             nested.arguments = [self.define(argument, nested) for argument in source.arguments]
             self.rebuild(source, nested)
-            nested.yields = passed(source.yields, op.results if op.name != "while" or source is first else carried)
+            nested.yields = passed(
+                source.yields, op.results if op.name != "while" or source is first else carried
+            )
             made.blocks.append(nested)
         made.results = [self.define(result, block) for result in op.results]
         for result in made.results:
@@ -134,7 +140,9 @@ def _check_size(op: Op, layouts: Sequence[Layout]) -> None:
         )
 
 
-def _copy(op: Op, name: str, operands: Sequence[Value], layout: Layout, block: Block, /, **attributes: Any) -> list[Placed]:
+def _copy(
+    op: Op, name: str, operands: Sequence[Value], layout: Layout, block: Block, /, **attributes: Any
+) -> list[Placed]:
     made = Op(name, list(operands), [], attributes, op.blocks, op.location)
     results = [Placed(Type(result.type.element, layout.shape), made, layout=layout) for result in op.results]
     made.results += results
@@ -149,14 +157,18 @@ def _fold(op: Op, operands: Sequence[Value], bits: Sequence[int], block: Block) 
     shape = (*source.shape[:axis], source.shape[axis] >> len(bits), *source.shape[axis + 1 :])
     kept = bits_in(operands[0].type.size - 1 - sum(bits))
     layout = source.mapped(shape, {bit: 1 << place for place, bit in enumerate(kept)})
-    return _copy(op, "fold", operands, layout, block, **op.attributes, bits=tuple(bits), ordered=op.name == "scan")
+    return _copy(
+        op, "fold", operands, layout, block, **op.attributes, bits=tuple(bits), ordered=op.name == "scan"
+    )
 
 
 def _reduce(op: Op, operands: list[Value], layout: Layout, converter: Converter) -> list[Placed]:
     """Each wave reduces its share. Then every wave fetches all the partial results, and reduces those."""
     assert isinstance(operands[0], Placed)
     source, axis, block = operands[0].layout, op.attributes["axis"], converter.block
-    parts = _fold(op, operands, [bit for bit in axis_bits(source.shape, axis) if bit not in source.waves], block)
+    parts = _fold(
+        op, operands, [bit for bit in axis_bits(source.shape, axis) if bit not in source.waves], block
+    )
     shape = parts[0].shape
     if remaining := axis_bits(shape, axis):
         # The lanes that were just reduced over are free to take one partial result each.
@@ -164,7 +176,9 @@ def _reduce(op: Op, operands: list[Value], layout: Layout, converter: Converter)
         spread = iter([] if few else remaining)
         lanes = tuple(bit or next(spread, 0) for bit in parts[0].layout.lanes)
         waves = tuple(bit & ~axis_mask(shape, axis) for bit in parts[0].layout.waves)
-        parts = _fold(op, converter.convert([(part, Layout(shape, lanes, waves)) for part in parts]), remaining, block)
+        parts = _fold(
+            op, converter.convert([(part, Layout(shape, lanes, waves)) for part in parts]), remaining, block
+        )
     return [converter.reshape(part, layout) for part in parts]
 
 

@@ -35,7 +35,9 @@ def emit_view(emitter: Emitter, op: Op) -> None:
         return
     bits = source_bits(op)
     basis = [bits.get(bit, 0) for bit in bits_in(op.result.type.size - 1)]
-    start = sum(offset * axis_stride(shape, axis) for axis, offset in enumerate(op.attributes.get("offsets", ())))
+    start = sum(
+        offset * axis_stride(shape, axis) for axis, offset in enumerate(op.attributes.get("offsets", ()))
+    )
     _define_lazily(emitter, op, lambda register: source.parts(apply(basis, register) | start))
 
 
@@ -52,7 +54,9 @@ def emit_elementwise(emitter: Emitter, op: Op) -> None:
             values.update({low: code.extract(pair, 0), low | bit: code.extract(pair, 1)})
         emitter.define(op.result, values)
     else:
-        emitter.define(op.result, {at: vendor.elementwise(op, [tile[at] for tile in tiles]) for at in layout.registers()})
+        emitter.define(
+            op.result, {at: vendor.elementwise(op, [tile[at] for tile in tiles]) for at in layout.registers()}
+        )
 
 
 def _define_lazily(emitter: Emitter, op: Op, compute: Callable[[int], llvm.Value | Sum]) -> None:
@@ -64,7 +68,10 @@ def _define_lazily(emitter: Emitter, op: Op, compute: Callable[[int], llvm.Value
 
 def _integer_op(emitter: Emitter, op: Op, tiles: Sequence[Tile], register: int) -> llvm.Value | Sum:
     code, element = emitter.code, op.result.type.element
-    if op.name in ("arith.addi", "arith.subi", "arith.muli", "arith.extsi") and op.operands[0].type.bits >= 32:
+    if (
+        op.name in ("arith.addi", "arith.subi", "arith.muli", "arith.extsi")
+        and op.operands[0].type.bits >= 32
+    ):
         left, right = tiles[0].sum(register), tiles[-1].sum(register)
         if op.name == "arith.extsi":
             if _cannot_wrap(op.operands[0], left):

@@ -39,7 +39,9 @@ class _Combiner:
         return evaluate(self.emitter, self.block, [*left, *right])
 
     def read(self, tiles: Sequence[Value]) -> Registers:
-        return {at: [self.emitter.tiles[tile][at] for tile in tiles] for at in layout_of(tiles[0]).registers()}
+        return {
+            at: [self.emitter.tiles[tile][at] for tile in tiles] for at in layout_of(tiles[0]).registers()
+        }
 
     def select(self, condition: llvm.Value, if_true: Values, if_false: Values) -> Values:
         return [self.code.select(condition, *pair) for pair in zip(if_true, if_false, strict=True)]
@@ -66,12 +68,21 @@ class _Combiner:
             folded[at] = self(self.select(is_later, other, own), self.select(is_later, own, other))
         return folded
 
-    def prefixes(self, registers: Registers, layout: Layout, bits: Sequence[int], outer: dict[int, Prefix | None]) -> dict[int, Prefix | None]:
+    def prefixes(
+        self, registers: Registers, layout: Layout, bits: Sequence[int], outer: dict[int, Prefix | None]
+    ) -> dict[int, Prefix | None]:
         """What comes before each element, given what comes before each run that `bits` span."""
         if not bits:
             return {at: outer.get(at) for at in registers}
         bit = bits[0]
-        before = self.prefixes(self.fold_bit(registers, layout, bit) if bits[1:] else {at: () for at in registers if not at & bit}, layout, bits[1:], outer)
+        before = self.prefixes(
+            self.fold_bit(registers, layout, bit)
+            if bits[1:]
+            else {at: () for at in registers if not at & bit},
+            layout,
+            bits[1:],
+            outer,
+        )
         found: dict[int, Prefix | None] = {}
         for low, prefix in before.items():
             if bit in layout.lanes:
@@ -126,7 +137,9 @@ def emit_fold(emitter: Emitter, op: Op) -> None:
         own = [bit for bit in bits if bit not in layout.lanes]
         lanes = sum(1 << place for place, bit in enumerate(layout.lanes) if bit in bits)
         registers = {
-            at: emitter.vendor.reduce_lanes(_reduce(combiner, [registers[at | low] for low in span(own)]), lanes, combiner)
+            at: emitter.vendor.reduce_lanes(
+                _reduce(combiner, [registers[at | low] for low in span(own)]), lanes, combiner
+            )
             for at in layout.registers(without=sum(own))
         }
     _define(emitter, op, {_packed(at, bits): values for at, values in registers.items()})
@@ -135,7 +148,9 @@ def emit_fold(emitter: Emitter, op: Op) -> None:
 def _reduce(combiner: _Combiner, items: Sequence[Values]) -> Values:
     """Short chains, which fuse with the multiplies before them or into three-way maxima, then a tree."""
     if len(items) > 32:
-        return combiner(_reduce(combiner, items[: len(items) // 2]), _reduce(combiner, items[len(items) // 2 :]))
+        return combiner(
+            _reduce(combiner, items[: len(items) // 2]), _reduce(combiner, items[len(items) // 2 :])
+        )
     total = items[0]
     for item in items[1:]:
         total = combiner(total, item)
@@ -148,13 +163,19 @@ def emit_scan(emitter: Emitter, op: Op) -> None:
     registers = combiner.read(op.operands[:count])
     outer = _run_prefixes(combiner, op, op.operands[count:]) if op.operands[count:] else {}
     before = combiner.prefixes(registers, layout, bits, outer)
-    _define(emitter, op, {at: combiner.extend(before[at], values, llvm.TRUE).values for at, values in registers.items()})
+    _define(
+        emitter,
+        op,
+        {at: combiner.extend(before[at], values, llvm.TRUE).values for at, values in registers.items()},
+    )
 
 
 def _run_prefixes(combiner: _Combiner, op: Op, totals: Sequence[Value]) -> dict[int, Prefix | None]:
     """Every thread has the totals of all runs. It scans them, and picks out those of its own runs."""
     layout, bits, axis = layout_of(op.results[0]), op.attributes["bits"], op.attributes["axis"]
-    before = combiner.prefixes(combiner.read(totals), layout_of(totals[0]), axis_bits(totals[0].shape, axis), {})
+    before = combiner.prefixes(
+        combiner.read(totals), layout_of(totals[0]), axis_bits(totals[0].shape, axis), {}
+    )
     on_threads = [bit for bit in axis_bits(layout.shape, axis) if bit in layout.threads and bit not in bits]
     masks = [1 << layout.threads.index(bit) for bit in on_threads]
     conditions = [combiner.emitter.thread_has(mask, mask) for mask in masks]

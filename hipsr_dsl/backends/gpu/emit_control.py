@@ -34,9 +34,16 @@ class _Carried:
             bits = layout.register_bits[: log2(max(1, 32 // source.type.bits)) if source.type.bits > 1 else 0]
         self._group = span(bits)
         is_packed = source.type.bits < 32 and bits
-        self._type = raw_type(self._element, len(self._group)) if is_packed else llvm.vector_of(self._element, len(self._group))
+        self._type = (
+            raw_type(self._element, len(self._group))
+            if is_packed
+            else llvm.vector_of(self._element, len(self._group))
+        )
         code = emitter.code
-        self._variables = {at: llvm.Variable(code, self._type, code.allocate(self._type)) for at in layout.registers(sum(bits))}
+        self._variables = {
+            at: llvm.Variable(code, self._type, code.allocate(self._type))
+            for at in layout.registers(sum(bits))
+        }
 
     def set(self, source: Value) -> None:
         code, tile = self._emitter.code, self._emitter.tiles[source]
@@ -111,7 +118,9 @@ def _emit_while(emitter: Emitter, op: Op) -> None:
 
 def _emit_grid_query(emitter: Emitter, op: Op) -> None:
     query = emitter.vendor.program_id if op.name == "program_id" else emitter.vendor.num_programs
-    emitter.define(op.result, {0: emitter.code.cast("zext", query(op.attributes["axis"]), op.result.type.element)})
+    emitter.define(
+        op.result, {0: emitter.code.cast("zext", query(op.attributes["axis"]), op.result.type.element)}
+    )
 
 
 _EMITTERS: dict[str, Callable[[Emitter, Op], None]] = {

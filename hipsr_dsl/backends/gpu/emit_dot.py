@@ -44,7 +44,9 @@ def _emit_matrix_dot(emitter: Emitter, op: Op, plan: DotPlan) -> None:
             right = [b[columns[block] | k * op.result.shape[-1] | at] for at in b_elements]
             operands = (right, left) if plan.instruction.is_swapped else (left, right)
             totals[block] = list(emitter.vendor.multiply(plan.instruction, *operands, totals[block]))
-    values = {block | at: value for block in blocks for at, value in zip(d_elements, totals[block], strict=True)}
+    values = {
+        block | at: value for block in blocks for at, value in zip(d_elements, totals[block], strict=True)
+    }
     emitter.define(op.result, values)
 
 
@@ -76,7 +78,9 @@ class _FmaOperand:
         shape, layout = self._buffer.shape, layout_of(op.result)
         k_axis = len(shape) - 1 - side
         trip_bits = axis_bits(shape, k_axis)[log2(unrolled) :]
-        self._window = Window(emitter, self._buffer, fma_operand_layout(layout, shape, k_axis), trip_bits, trip)
+        self._window = Window(
+            emitter, self._buffer, fma_operand_layout(layout, shape, k_axis), trip_bits, trip
+        )
         self._registers = _operand_registers(op, side, layout.registers())
         self._k_stride = axis_stride(shape, k_axis)
 

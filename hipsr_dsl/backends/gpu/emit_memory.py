@@ -34,10 +34,14 @@ def emit_base(emitter: Emitter, op: Op) -> None:
 def emit_load(emitter: Emitter, op: Op) -> None:
     code, layout, element = emitter.code, layout_of(op.result), llvm_element(op.result.type.element)
     other, repeated = op.operands[3], op.attributes["repeated"]
-    fills_zeros = other.constant is not None and _is_all_zeros(element_constant(other.type.element, other.constant))
+    fills_zeros = other.constant is not None and _is_all_zeros(
+        element_constant(other.type.element, other.constant)
+    )
     values: dict[int, llvm.Value] = {}
     for registers, address in _accesses(emitter, op, skipped=repeated):
-        loaded = emitter.vendor.load(address, raw_type(element, len(registers)), op.attributes.get("volatile", False))
+        loaded = emitter.vendor.load(
+            address, raw_type(element, len(registers)), op.attributes.get("volatile", False)
+        )
         mask = code.binary("and", address.mask, address.uniform_mask)
         if not fills_zeros and not mask.known:
             loaded = code.select(mask, loaded, code.join([emitter.tiles[other][at] for at in registers]))
@@ -74,18 +78,25 @@ def emit_atomic(emitter: Emitter, op: Op) -> None:
     emitter.define(op.result, values)
 
 
-def _atomic(emitter: Emitter, op: Op, pointer: llvm.Value, operands: list[llvm.Value], order: str) -> llvm.Value:
+def _atomic(
+    emitter: Emitter, op: Op, pointer: llvm.Value, operands: list[llvm.Value], order: str
+) -> llvm.Value:
     code, raw = emitter.code, operands[0].type
     align = f"align {bytes_of(raw)}"
     if op.name == "atomic_cas":
-        pair = code.emit(f"{{{raw}, i1}}", f"cmpxchg {pointer}, {operands[0]}, {operands[1]} {order} monotonic, {align}")
+        pair = code.emit(
+            f"{{{raw}, i1}}", f"cmpxchg {pointer}, {operands[0]}, {operands[1]} {order} monotonic, {align}"
+        )
         return code.emit(raw, f"extractvalue {pair}, 0")
     kind, element = op.attributes["kind"], op.result.type
     if kind.startswith("f") and element.bits == 8:
         raise op.error(f"a GPU has no atomic {kind[1:]} on 8-bit floats", "Accumulate in float32 instead.")
     name = "bfloat" if element.element == "bf16" else llvm_element(element.element)
     type = llvm.vector_of(name, bytes_of(raw) // element.itemsize) if kind.startswith("f") else raw
-    return code.bitcast(code.emit(type, f"atomicrmw {kind} {pointer}, {code.bitcast(operands[0], type)} {order}, {align}"), raw)
+    return code.bitcast(
+        code.emit(type, f"atomicrmw {kind} {pointer}, {code.bitcast(operands[0], type)} {order}, {align}"),
+        raw,
+    )
 
 
 def _accesses(emitter: Emitter, op: Op, skipped: int = 0) -> Iterator[tuple[list[int], Address]]:

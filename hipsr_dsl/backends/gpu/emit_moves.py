@@ -26,21 +26,32 @@ class Window:
     """A buffer as the threads of one layout see it. A loop's `trip` may supply some bits of the index."""
 
     def __init__(
-        self, emitter: Emitter, buffer: Buffer, layout: Layout, trip_bits: Sequence[int] = (), trip: llvm.Value = _FIRST_TRIP
+        self,
+        emitter: Emitter,
+        buffer: Buffer,
+        layout: Layout,
+        trip_bits: Sequence[int] = (),
+        trip: llvm.Value = _FIRST_TRIP,
     ) -> None:
         self._emitter, self._buffer, self._layout = emitter, buffer, layout
         self._element = llvm_element(buffer.type.element)
         vector = vector_bits(buffer.swizzle, layout, buffer.type.itemsize)
         self._vector = list(takewhile(lambda bit: bit not in trip_bits, vector))
-        by_thread, by_trip = ([byte_offset(buffer, bit) for bit in bits] for bits in (layout.threads, trip_bits))
+        by_thread, by_trip = (
+            [byte_offset(buffer, bit) for bit in bits] for bits in (layout.threads, trip_bits)
+        )
         self._varying_bits = functools.reduce(operator.or_, by_thread + by_trip)
-        self._start = emitter.code.binary("xor", emitter.from_thread(by_thread), emitter.code.linear(trip, by_trip))
+        self._start = emitter.code.binary(
+            "xor", emitter.from_thread(by_thread), emitter.code.linear(trip, by_trip)
+        )
         self._read: Registers = {}
 
     def holds_thread(self) -> llvm.Value:
         """Whether this thread has any of the part of the tile that is in the buffer."""
         masks = (self._buffer.fixed, self._buffer.part)
-        fixed, part = (sum(1 << i for i, bit in enumerate(self._layout.threads) if bit & mask) for mask in masks)
+        fixed, part = (
+            sum(1 << i for i, bit in enumerate(self._layout.threads) if bit & mask) for mask in masks
+        )
         return self._emitter.thread_has(fixed, part)
 
     def holds(self, register: int) -> bool:
@@ -56,7 +67,10 @@ class Window:
     def write(self, tile: Tile, active: llvm.Value) -> None:
         code = self._emitter.code
         firsts = filter(self.holds, self._layout.registers(without=sum(self._vector)))
-        writes = [(code.join([tile[first | at] for at in span(self._vector)]), self.pointer(first)) for first in firsts]
+        writes = [
+            (code.join([tile[first | at] for at in span(self._vector)]), self.pointer(first))
+            for first in firsts
+        ]
         with code.only_if(active):
             for value, pointer in writes:
                 code.store(value, pointer, bytes_of(value.type))
@@ -98,14 +112,21 @@ def emit_fetch(emitter: Emitter, op: Op) -> None:
 
 def emit_gather(emitter: Emitter, op: Op) -> None:
     """The buffer is row-major, and its fixed bits are the highest."""
-    code, buffer, layout, axis = emitter.code, cast(Buffer, op.operands[0]), layout_of(op.result), op.attributes["axis"]
+    code, buffer, layout, axis = (
+        emitter.code,
+        cast(Buffer, op.operands[0]),
+        layout_of(op.result),
+        op.attributes["axis"],
+    )
     element, shape = llvm_element(buffer.type.element), buffer.shape
     kept = [bits_in(tile.type.size - 1 - axis_mask(tile.shape, axis)) for tile in (op.result, buffer)]
     others = dict(zip(*kept, strict=True))
     start = emitter.from_thread([others.get(bit, 0) for bit in layout.threads])
     values = {}
     for register in layout.registers():
-        along = code.binary("and", emitter.tiles[op.operands[1]][register], shape[axis] - 1)  # Padding is wild.
+        along = code.binary(
+            "and", emitter.tiles[op.operands[1]][register], shape[axis] - 1
+        )  # Padding is wild.
         index = code.add(start, code.mul(along, axis_stride(shape, axis)))
         index = code.add(index, sum(others.get(bit, 0) for bit in bits_in(register)))
         place = code.mul(code.binary("and", index, ~buffer.fixed), buffer.type.itemsize)
@@ -124,10 +145,17 @@ def emit_exchange(emitter: Emitter, op: Op) -> None:
     layouts = [layout_of(op.operands[0]), *op.attributes["steps"]]
     staying = bits_in(functools.reduce(operator.and_, (layout.register_mask for layout in layouts)))
     together = staying[: log2(max(1, 4 // op.result.type.itemsize))]
-    words = {at: code.join([tile[at | low] for low in span(together)]) for at in layouts[0].registers(sum(together))}
+    words = {
+        at: code.join([tile[at | low] for low in span(together)])
+        for at in layouts[0].registers(sum(together))
+    }
     for before, after in pairwise(layouts):
         words = _step(emitter, words, before.threads, after.threads)
-    values = {at | low: value for at, word in words.items() for low, value in zip(span(together), code.split(word, element), strict=True)}
+    values = {
+        at | low: value
+        for at, word in words.items()
+        for low, value in zip(span(together), code.split(word, element), strict=True)
+    }
     emitter.define(op.result, values)
 
 
@@ -138,7 +166,10 @@ def _step(emitter: Emitter, values: Registers, before: Sequence[int], after: Seq
     if len(changed) > 1 or (entering and entering in before):
         lanes = vendor.workgroup.lane_bits
         source = emitter.from_thread([1 << before.index(bit) if bit else 0 for bit in after[:lanes]])
-        return {at: code.map_words([value], lambda word: vendor.shuffle(word, source))[0] for at, value in values.items()}
+        return {
+            at: code.map_words([value], lambda word: vendor.shuffle(word, source))[0]
+            for at, value in values.items()
+        }
     mask = 1 << changed[0]
     is_high = emitter.thread_has(mask, mask)
     moved: Registers = {}

@@ -15,7 +15,9 @@ class Emitter:
     def __init__(self, program: Program, vendor: Vendor, lds_bytes: int) -> None:
         self.vendor, self.code = vendor, vendor.code
         self.tiles: dict[Value, Tile] = {}
-        self.specs = {item.value: item.spec for item in program.arguments if isinstance(item.spec, TensorSpec)}
+        self.specs = {
+            item.value: item.spec for item in program.arguments if isinstance(item.spec, TensorSpec)
+        }
         self.lds = vendor.declare_lds(lds_bytes) if lds_bytes else llvm.poison("ptr")
         self.thread = vendor.thread_id()
         self._entry = self.code.scope

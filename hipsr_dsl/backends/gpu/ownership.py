@@ -38,7 +38,13 @@ class Ownership:
             return False
         if is_earlier_trip and earlier.operands[0] in self._changing:
             return False
-        steps, span = ([form.pop(bit, 0) for bit in bits_in(later.operands[1].type.size - 1)] for form in (first, second)), 1
+        steps, span = (
+            (
+                [form.pop(bit, 0) for bit in bits_in(later.operands[1].type.size - 1)]
+                for form in (first, second)
+            ),
+            1,
+        )
         first_steps, second_steps = steps
         for step in sorted(first_steps):
             if step < span or step & (step - 1):
@@ -67,7 +73,11 @@ class Ownership:
             return {bit: bit for bit in bits_in(op.result.type.size - 1)}
         if op.name not in ("broadcast", "reshape", "transpose", "arith.extsi", "arith.addi", "arith.muli"):
             return None
-        forms = [form for operand in op.operands if (form := self._form(operand, depth // len(op.operands))) is not None]
+        forms = [
+            form
+            for operand in op.operands
+            if (form := self._form(operand, depth // len(op.operands))) is not None
+        ]
         if len(forms) < len(op.operands):
             return None
         if op.name == "arith.addi":
@@ -75,7 +85,9 @@ class Ownership:
         if op.name == "arith.muli":
             form, factor = sorted(forms, key=lambda form: form.keys() == {0})
             return {term: old * factor[0] for term, old in form.items()} if factor.keys() == {0} else None
-        renamed: dict[Value | int, int] = {} if op.is_elementwise else {old: new for new, old in source_bits(op).items()}
+        renamed: dict[Value | int, int] = (
+            {} if op.is_elementwise else {old: new for new, old in source_bits(op).items()}
+        )
         return {renamed.get(term, term): factor for term, factor in forms[0].items()}
 
     def _progression(self, value: Value, depth: int) -> Form | None:

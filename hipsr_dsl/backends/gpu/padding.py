@@ -66,7 +66,9 @@ class _Padder:
 
     def coordinates(self, shape: Shape, axis: int) -> Value:
         line = self.block.append("iota", [], Type("i32", (shape[axis],)))
-        upright = self.block.append("reshape", [line], Type("i32", (shape[axis], *[1] * len(shape[axis + 1 :]))))
+        upright = self.block.append(
+            "reshape", [line], Type("i32", (shape[axis], *[1] * len(shape[axis + 1 :])))
+        )
         return self.block.append("broadcast", [upright], Type("i32", shape))
 
     def inside(self, tile: Value, axis: int) -> Value | None:
@@ -100,14 +102,18 @@ class _Padder:
         place = self.block.append("iota", [], Type("i32", (result.type.size,)))
         place = self.restride(self.restride(place, result.shape, after), before, source.shape)
         flat = self.block.append("reshape", [source], Type(source.type.element, (source.type.size,)))
-        op.operands[0] = self.block.append("gather", [flat, place], Type(flat.type.element, place.shape), axis=0)
+        op.operands[0] = self.block.append(
+            "gather", [flat, place], Type(flat.type.element, place.shape), axis=0
+        )
 
     def restride(self, place: Value, shape: Shape, new_shape: Shape) -> Value:
         """The row-major index in `new_shape` of the coordinates that `place` has in `shape`."""
         total = self.block.append("constant", [], place.type, value=0)
         for axis, size in enumerate(shape):
             coordinate = self.integer("remui", self.integer("divui", place, axis_stride(shape, axis)), size)
-            total = self.integer("addi", total, self.integer("muli", coordinate, axis_stride(new_shape, axis)))
+            total = self.integer(
+                "addi", total, self.integer("muli", coordinate, axis_stride(new_shape, axis))
+            )
         return total
 
 

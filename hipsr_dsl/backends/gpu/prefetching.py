@@ -16,12 +16,18 @@ def prefetch_dot_operands(program: Program, num_stages: int) -> None:
     """The loaded tile becomes a carried value. Its registers are refilled as soon as they are in LDS."""
     aliasing = Aliasing(program)
     for block in [program.body, *(nested for op in program.body.walk() for nested in op.blocks)]:
-        for loop in [op for op in block.ops if op.name == "for" and op.attributes.get("num_stages", num_stages) > 1]:
+        for loop in [
+            op for op in block.ops if op.name == "for" and op.attributes.get("num_stages", num_stages) > 1
+        ]:
             _prefetch(loop, block, aliasing)
 
 
 def _is_pure(op: Op) -> bool:
-    return op.is_elementwise or op.name in VIEWS or op.name in ("constant", "iota", "exchange", "view", "address")
+    return (
+        op.is_elementwise
+        or op.name in VIEWS
+        or op.name in ("constant", "iota", "exchange", "view", "address")
+    )
 
 
 def _prefetch(loop: Op, outer: Block, aliasing: Aliasing) -> None:
@@ -46,7 +52,9 @@ def _prefetch(loop: Op, outer: Block, aliasing: Aliasing) -> None:
         return
     index, (start, stop, step) = body.arguments[0], loop.operands[:3]
     before = Block()
-    first = _Trip(loop, before, dict(zip(body.arguments, [start, *loop.operands[3:]], strict=True)), start, stop)
+    first = _Trip(
+        loop, before, dict(zip(body.arguments, [start, *loop.operands[3:]], strict=True)), start, stop
+    )
     starts = [first.copy_of(load.result) for load in chosen]
     place = outer.ops.index(loop)
     outer.ops[place:place] = before.ops
@@ -61,7 +69,9 @@ def _prefetch(loop: Op, outer: Block, aliasing: Aliasing) -> None:
         if op not in chosen:
             rebuilt.ops.append(op)
             this_trip.copies.update(zip(op.results, op.results, strict=True))
-        refills.update({load: next_trip.copy_of(load.result) for load, stage in chosen.items() if stage is op})
+        refills.update(
+            {load: next_trip.copy_of(load.result) for load, stage in chosen.items() if stage is op}
+        )
     body.ops = rebuilt.ops
     for load, value in zip(chosen, starts, strict=True):
         carried = load.result
@@ -135,5 +145,7 @@ class _Trip:
         operands = [self.copy_of(operand) for operand in op.operands]
         if op.name == "load" and self._happens:
             everywhere = append(self._block, "broadcast", [self._happens], replace(operands[2]), op)
-            operands[2] = append(self._block, "arith.andi", [operands[2], everywhere], replace(operands[2]), op)
+            operands[2] = append(
+                self._block, "arith.andi", [operands[2], everywhere], replace(operands[2]), op
+            )
         return append(self._block, op.name, operands, replace(op.result), op, **op.attributes)

@@ -56,7 +56,9 @@ def choose_swizzle(
     written, read = (bits_in(layout.register_mask & ~fixed) for layout in (writer, reader))
     common = [bit for bit in read if bit in written]
     orders = [preferred] if preferred else [dict.fromkeys(common + own) for own in (read, written)]
-    vectors = [tuple(order)[:length] for order in orders for length in range(log2(VECTOR_BYTES // itemsize), -1, -1)]
+    vectors = [
+        tuple(order)[:length] for order in orders for length in range(log2(VECTOR_BYTES // itemsize), -1, -1)
+    ]
 
     def instructions(vector: tuple[int, ...]) -> int:
         return sum(layout.register_count >> len(layout.run(vector)) for layout in (writer, reader))
@@ -110,6 +112,8 @@ def _choose_slots(phases: Sequence[Sequence[int]], bits: Sequence[int], slot_bit
             slots[bit] = 0
             continue
         taken = list(slots.values())
-        merits = [(sum(rank([*group, slot]) for group in groups), rank([*taken, slot])) for slot in candidates]
+        merits = [
+            (sum(rank([*group, slot]) for group in groups), rank([*taken, slot])) for slot in candidates
+        ]
         slots[bit] = candidates[merits.index(max(merits))] if candidates else 0
     return slots

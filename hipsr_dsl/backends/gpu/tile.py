@@ -58,7 +58,9 @@ class Sum(NamedTuple):
 class Tile:
     """Registers are named as in `Layout`. One may be computed on first use, in the scope of the tile."""
 
-    def __init__(self, code: Code, source: Mapping[int, Value] | Callable[[int], Value | Sum], depth: int = 0) -> None:
+    def __init__(
+        self, code: Code, source: Mapping[int, Value] | Callable[[int], Value | Sum], depth: int = 0
+    ) -> None:
         self.depth = depth  # Of the tiles behind this one that also wait to be computed.
         self._code, self._scope = code, code.scope
         self._compute = source if callable(source) else source.__getitem__

@@ -54,7 +54,9 @@ class Vendor(ABC):
             )
 
     @abstractmethod
-    def open_kernel(self, module: Module, program: Program, parameters: Sequence[tuple[str, str, str]]) -> Code:
+    def open_kernel(
+        self, module: Module, program: Program, parameters: Sequence[tuple[str, str, str]]
+    ) -> Code:
         """Start the kernel's function, given each parameter's type, attributes and name."""
 
     def declare_lds(self, size: int) -> Value:
