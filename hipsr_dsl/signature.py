@@ -7,6 +7,9 @@ from dataclasses import dataclass
 
 from hipsr_dsl.dtypes import dtype
 
+DIVISOR = 16
+LARGE_BYTES = 1 << 31
+
 
 @dataclass(frozen=True)
 class TensorSpec:

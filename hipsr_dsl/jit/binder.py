@@ -7,6 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from hipsr_dsl.jit.parameters import Parameter
+from hipsr_dsl.jit.plans import CallPlan
+
+MAX_REMEMBERED_CALLS = 1024
 
 # Every name of the template starts with `_h_`, to keep clear of the kernel's parameters.
 _TEMPLATE = """
@@ -20,7 +23,10 @@ def launch(_h_grid, {parameters}):
         _h_refuse(_h_surplus)
     if _h_grid.__class__ is not _h_tuple:
         _h_grid = _h_resolve(_h_grid, {arguments}, _h_options)
-    return _h_launch(_h_grid, {arguments}, _h_options)
+    return (
+        _h_dispatch(_h_plans, _h_grid, {run_time_count}, _h_options, {ordered})
+        or _h_launch(_h_grid, {arguments}, _h_options)
+    )
 """
 
 
@@ -29,7 +35,14 @@ class Binder:
 
     def __init__(self, name: str, parameters: Sequence[Parameter], launch: Callable[..., Any]) -> None:
         self._name, self._parameters = name, parameters
-        namespace: dict[str, Any] = {
+        self._run_time = [parameter.name for parameter in parameters if not parameter.is_constexpr]
+        self._ordered = self._run_time + [
+            parameter.name for parameter in parameters if parameter.is_constexpr
+        ]
+        self._plans: dict[bytes, CallPlan] = {}
+        self._namespace: dict[str, Any] = {
+            "_h_dispatch": lambda *_: None,  # Until there is a plan to follow.
+            "_h_plans": self._plans,
             "_h_defaults": [parameter.default for parameter in parameters],
             "_h_surplus": (),
             "_h_tuple": tuple,
@@ -40,12 +53,23 @@ class Binder:
         listed = ", ".join(_parameter_list(parameters))
         source = _TEMPLATE.format(
             parameters=listed,
+            run_time_count=len(self._run_time),
+            ordered=", ".join(self._ordered),
             arguments="{" + ", ".join(f"{name!r}: {name}" for name, *_ in parameters) + "}",
         )
-        exec(compile(source, f"<launch of {name}>", "exec"), namespace)
-        self.bind: Callable[..., tuple[dict[str, Any], dict[str, Any]]] = namespace["bind"]
-        self.launch: Callable[..., Any] = namespace["launch"]
+        exec(compile(source, f"<launch of {name}>", "exec"), self._namespace)
+        self.bind: Callable[..., tuple[dict[str, Any], dict[str, Any]]] = self._namespace["bind"]
+        self.launch: Callable[..., Any] = self._namespace["launch"]
         self.bind.__qualname__ = self.launch.__qualname__ = name  # Python's messages use it.
+
+    def remember(self, plan: CallPlan, arguments: dict[str, Any], options: dict[str, Any]) -> None:
+        """Have native code serve the calls that are like this one."""
+        ordered = [arguments[name] for name in self._ordered]
+        if (key := plan.launcher.key(plan.held, None, len(self._run_time), options, *ordered)) is not None:
+            if len(self._plans) >= MAX_REMEMBERED_CALLS:
+                self._plans.clear()
+            self._plans[key] = plan
+            self._namespace["_h_dispatch"] = plan.launcher.dispatch
 
     def _refuse(self, surplus: tuple[object, ...]) -> None:
         names = [name for name, kind, *_ in self._parameters if kind != inspect.Parameter.KEYWORD_ONLY]

@@ -111,10 +111,19 @@ def obtain_simulation(artifact: Artifact) -> Artifact:
     source = repr(
         (artifact.target, artifact.parameters, artifact.resources, artifact.reports, artifact.stages)
     )
-    return records.to_artifact(obtain_support(f"simulation {keys.digest(source)}", build))
+    return records.to_artifact(_obtain_support(f"simulation {keys.digest(source)}", build))
 
 
-def obtain_support(name: str, build: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+def obtain_launcher(architecture: str) -> bytes:
+    def build() -> dict[str, Any]:
+        from hipsr_dsl.backends.launcher import build_launcher
+
+        return {"binary": build_launcher(architecture)}
+
+    return _obtain_support(f"launcher {architecture}", build)["binary"]
+
+
+def _obtain_support(name: str, build: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     """Host code that is no kernel of the user's."""
     store = Store()
     id = keys.id_of({"support": name, "host": host_cpu().identity, "compiler": keys.compiler_identity()})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,8 +13,11 @@ from hipsr_dsl.jit.options import Grid
 from hipsr_dsl.jit.specialise import Call
 from hipsr_dsl.runtime.cpu import CpuKernel
 from hipsr_dsl.runtime.gpu import DeviceKernel, Driver, driver_for
+from hipsr_dsl.runtime.launcher import Launcher
 from hipsr_dsl.runtime.tensors import Tensor, is_torch_tensor
-from hipsr_dsl.targets import CpuTarget, GpuTarget, Target, find_target
+from hipsr_dsl.targets import CpuTarget, GpuTarget, Target, find_target, host_cpu
+
+_launchers: list[Launcher] = []  # At most one.
 
 
 class Place(NamedTuple):
@@ -62,6 +66,11 @@ def execute(compiled: CompiledKernel, place: Place, grid: Grid, call: Call) -> N
             raise ValueError(f"`{name}` is read-only, and {compiled.name}() writes to it")
     values = [call.values[parameter.name] for parameter in artifact.parameters]
     kernel = loaded(compiled, place)
+    if written := tuple(filter(is_torch_tensor, (call.tensors[name].owner for name in compiled.outs))):
+        sys.modules["torch"].autograd.graph.increment_version(written)
+    if isinstance(kernel, CpuKernel):
+        kernel.launch(grid, values, list(call.tensors.values()))
+        return
     if place.gpu is None:
         kernel.launch(grid, values)
         return
@@ -83,7 +92,15 @@ def _load(compiled: CompiledKernel, place: Place) -> Any:
     if place.gpu is not None:
         return DeviceKernel(place.driver, artifact, place.gpu)
     if isinstance(place.target, CpuTarget):
-        return CpuKernel(artifact)
+        return CpuKernel(artifact, _launcher())
     from hipsr_dsl.runtime.simulator import SimulatedKernel
 
     return SimulatedKernel(compilation.obtain_simulation(artifact))
+
+
+def _launcher() -> Launcher:
+    if not _launchers:
+        with compilation.LOCK:
+            if not _launchers:
+                _launchers.append(Launcher(compilation.obtain_launcher(host_cpu().architecture)))
+    return _launchers[0]

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from hipsr_dsl import settings
 from hipsr_dsl.errors import CompileError
-from hipsr_dsl.jit import recording
-from hipsr_dsl.jit.binder import Binder
+from hipsr_dsl.jit import plans, recording
+from hipsr_dsl.jit.binder import MAX_REMEMBERED_CALLS, Binder
 from hipsr_dsl.jit.compiled import CompiledKernel
 from hipsr_dsl.jit.execution import execute, place_of
 from hipsr_dsl.jit.guards import Guards
@@ -22,8 +22,6 @@ from hipsr_dsl.jit.parameters import Parameter
 from hipsr_dsl.jit.specialise import specialise
 from hipsr_dsl.signature import ArgumentSpec, ConstantSpec, Options, Signature, TupleSpec
 from hipsr_dsl.targets import Target
-
-MAX_REMEMBERED_CALLS = 1024
 
 
 class Variant(NamedTuple):
@@ -56,6 +54,7 @@ class Launchable:
     def _launch(
         self, grid: Any, arguments: dict[str, Any], keywords: dict[str, Any]
     ) -> CompiledKernel | None:
+        environment = plans.watch_environment()
         axes = three_axes(grid)
         call = specialise(self._parameters, arguments)
         place = place_of(call.tensors)
@@ -66,6 +65,10 @@ class Launchable:
             watcher(self._record(grid, arguments, keywords))
         variant = self._variant(call.signature, place.target, options)
         execute(variant.compiled, place, axes, call)
+        if place.gpu is None and (
+            plan := plans.make_plan(variant.compiled, call, variant.guards, environment)
+        ):
+            self._binder.remember(plan, arguments, keywords)
         return variant.compiled
 
     def _variant(self, signature: Signature, target: Target, options: Options) -> Variant:

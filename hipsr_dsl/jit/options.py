@@ -12,7 +12,7 @@ from hipsr_dsl.signature import ConstantSpec, Options, Signature
 from hipsr_dsl.targets import CpuTarget, Target
 
 MAX_GRID_AXIS = (1 << 31) - 1
-MAX_PROGRAMS = 1 << 60
+MAX_PROGRAMS = 1 << 62
 
 _GPU_OPTIONS = ("num_warps", "num_stages", "waves_per_eu", "matrix_instr_nonkdim")
 _OPTIONS = (*_GPU_OPTIONS, "enable_fp_fusion")
@@ -71,5 +71,5 @@ def three_axes(grid: Any) -> Grid:
     if not all(0 <= size <= MAX_GRID_AXIS for size in (x, y, z)):
         raise ValueError(f"each axis of the grid must be from 0 to {MAX_GRID_AXIS}, not {grid}")
     if math.prod((x, y, z)) > MAX_PROGRAMS:
-        raise ValueError(f"the grid {grid} has more than 2**60 programs")
+        raise ValueError(f"the grid {grid} has more than 2**62 programs")
     return x, y, z

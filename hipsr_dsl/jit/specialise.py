@@ -11,10 +11,15 @@ import numpy as np
 from hipsr_dsl import dtypes
 from hipsr_dsl.jit.parameters import Parameter
 from hipsr_dsl.runtime.tensors import Tensor, as_tensor
-from hipsr_dsl.signature import ArgumentSpec, ConstantSpec, ScalarSpec, TensorSpec, TupleSpec
-
-DIVISOR = 16
-LARGE_BYTES = 1 << 31
+from hipsr_dsl.signature import (
+    DIVISOR,
+    LARGE_BYTES,
+    ArgumentSpec,
+    ConstantSpec,
+    ScalarSpec,
+    TensorSpec,
+    TupleSpec,
+)
 
 
 @dataclasses.dataclass
@@ -24,10 +29,12 @@ class Call:
     signature: dict[str, ArgumentSpec]
     tensors: dict[str, Tensor]
     values: dict[str, int | float]  # Scalars, and the addresses of tensors.
+    flattened: list[str]  # The arguments for parameters that are not constexpr.
+    converts: bool = False  # Some scalar needs more than a cut to its low bytes or a rounding to float32.
 
 
 def specialise(parameters: Sequence[Parameter], arguments: Mapping[str, Any]) -> Call:
-    call = Call({}, {}, {})
+    call = Call({}, {}, {}, [])
     for parameter in parameters:
         value = arguments[parameter.name]
         if parameter.is_constexpr:
@@ -50,11 +57,12 @@ def _constant(value: Any) -> object:
 
 
 def _describe(call: Call, parameter: Parameter, name: str, value: Any) -> ArgumentSpec:
-    if value is None or _is_constexpr(value):
-        return ConstantSpec(_constant(value))
     if isinstance(value, tuple):
         items = tuple(_describe(call, parameter, f"{name}.{i}", item) for i, item in enumerate(value))
         return TupleSpec(items, getattr(value, "_fields", ()))
+    call.flattened.append(name)
+    if value is None or _is_constexpr(value):
+        return ConstantSpec(_constant(value))
     if isinstance(value, int | float | np.generic) and not parameter.is_tensor:
         return _describe_scalar(call, parameter, name, value)
     if (tensor := as_tensor(name, value)) is not None:
@@ -77,7 +85,10 @@ def _describe_tensor(call: Call, parameter: Parameter, name: str, tensor: Tensor
 
 
 def _describe_scalar(call: Call, parameter: Parameter, name: str, value: Any) -> ArgumentSpec:
-    dtype = parameter.dtype or _scalar_type(name, value)
+    inferred = _scalar_type(name, value)
+    dtype = parameter.dtype or inferred
+    widens = (inferred, dtype) in ((dtypes.int32, dtypes.int64), (dtypes.float32, dtypes.float64))
+    call.converts |= (dtype is not inferred and not widens) or (dtype.kind == "float" and dtype.itemsize < 4)
     if dtype.kind == "float":
         call.values[name] = float(value)
         return ScalarSpec(dtype)

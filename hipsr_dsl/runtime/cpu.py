@@ -3,34 +3,52 @@
 from __future__ import annotations
 
 import ctypes
-import math
 import struct
 from collections.abc import Sequence
 
 import numpy as np
 
-from hipsr_dsl import dtypes
+from hipsr_dsl import dtypes, settings
 from hipsr_dsl.artifact import Artifact, Parameter
+from hipsr_dsl.launcher_abi import Code, Launch
+from hipsr_dsl.runtime.launcher import Launcher
 from hipsr_dsl.runtime.library import load_library
+from hipsr_dsl.runtime.tensors import Tensor, is_torch_tensor
 
 _SLOT_BYTES = 8
+_FIRST_GUESS_NANOSECONDS = 1e5  # Until a kernel has been timed, its programs are taken to be worth sharing.
 
 
 class CpuKernel:
-    def __init__(self, artifact: Artifact) -> None:
-        self._artifact = artifact
+    def __init__(self, artifact: Artifact, launcher: Launcher) -> None:
+        self.parameters, self.launcher = artifact.parameters, launcher
         self._library = load_library(artifact.symbol, artifact.binary)
+        function = ctypes.cast(self._library[artifact.symbol], ctypes.c_void_p)
+        self.code = Code(function, artifact.resources["scratch_bytes"], _FIRST_GUESS_NANOSECONDS)
 
-    def launch(self, grid: tuple[int, int, int], values: Sequence[int | float]) -> None:
-        slots = b"".join(map(_slot, self._artifact.parameters, values))
-        scratch = np.empty(self._artifact.resources["scratch_bytes"] + 64, np.uint8)
-        self._library[self._artifact.symbol](
-            slots,
-            struct.pack("3i", *grid),
-            ctypes.c_int64(0),
-            ctypes.c_int64(math.prod(grid)),
-            ctypes.c_void_p(scratch.ctypes.data + -scratch.ctypes.data % 64),
+    def launch(
+        self, grid: tuple[int, int, int], values: Sequence[int | float], tensors: Sequence[Tensor]
+    ) -> None:
+        slots = ctypes.create_string_buffer(b"".join(map(_slot, self.parameters, values)))
+        axes = (ctypes.c_int32 * 3)(*grid)
+        spans = [high - low for low, high in (tensor.extent for tensor in tensors)]
+        scalars = [
+            value for parameter, value in zip(self.parameters, values, strict=True) if not parameter.is_tensor
+        ]
+        launch = Launch(
+            *map(ctypes.addressof, (self.code, slots, axes)),
+            threads=settings.thread_count(),
+            prefers_openmp=self.prefers_openmp(tensors),
+            tensor_bytes=sum(spans),
+            sizes=hash((grid, *spans, *scalars)),
         )
+        self.launcher.run(ctypes.addressof(launch))
+
+    def prefers_openmp(self, tensors: Sequence[Tensor]) -> bool:
+        """PyTorch's tensors are a sign that its threads have just been busy."""
+        if among_torch := any(is_torch_tensor(tensor.owner) for tensor in tensors):
+            self.launcher.meet_torch()
+        return among_torch
 
 
 def _slot(parameter: Parameter, value: int | float) -> bytes:

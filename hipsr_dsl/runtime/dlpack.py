@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
+from ctypes import c_uint32, c_uint64, c_void_p
 from typing import Any
+
+from hipsr_dsl.launcher_abi import DLTensor
 
 CPU, CUDA, CUDA_HOST, ROCM, ROCM_HOST = 1, 2, 3, 10, 11
 _READ_ONLY, _COPIED = 1, 2
@@ -23,38 +25,41 @@ _capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p
 )
 
 
-class Tensor(ctypes.Structure):
-    _fields_ = [
-        ("data", c_uint64),
-        ("device_type", c_int32),
-        ("device_id", c_int32),
-        ("ndim", c_int32),
-        ("code", c_uint8),
-        ("bits", c_uint8),
-        ("lanes", c_uint16),
-        ("shape", POINTER(c_int64)),
-        ("strides", POINTER(c_int64)),
-        ("byte_offset", c_uint64),
-    ]
-
-    @property
-    def type_name(self) -> str:
-        """What NumPy would call the element type."""
-        if self.lanes == 1 and self.code in _SIZED_TYPES:
-            return f"{_SIZED_TYPES[self.code]}{self.bits}"
-        if self.lanes == 1 and self.code in _OTHER_TYPES:
-            return _OTHER_TYPES[self.code]
-        return f"DLPack type {self.code} of {self.lanes} x {self.bits} bits"
-
-
 class _VersionedTensor(ctypes.Structure):
     _fields_ = [
         ("version", c_uint32 * 2),
         ("manager", c_void_p),
         ("deleter", c_void_p),
         ("flags", c_uint64),
-        ("tensor", Tensor),
+        ("tensor", DLTensor),
     ]
+
+
+class _ExchangeApi(ctypes.Structure):
+    _fields_ = [
+        ("version", c_uint32 * 2),
+        ("older_version", c_void_p),
+        ("owning_functions", c_void_p * 3),
+        ("to_dltensor", c_void_p),
+    ]
+
+
+def describing_function(kind: type) -> int | None:
+    """The C function that describes a `kind` of tensor with no capsule, if it has one."""
+    capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
+    if type(capsule).__name__ != "PyCapsule":
+        return None
+    api = _ExchangeApi.from_address(_capsule_pointer(capsule, b"dlpack_exchange_api"))
+    return api.to_dltensor if api.version[0] == 1 else None
+
+
+def type_name(tensor: DLTensor) -> str:
+    """What NumPy would call the element type."""
+    if tensor.lanes == 1 and tensor.code in _SIZED_TYPES:
+        return f"{_SIZED_TYPES[tensor.code]}{tensor.bits}"
+    if tensor.lanes == 1 and tensor.code in _OTHER_TYPES:
+        return _OTHER_TYPES[tensor.code]
+    return f"DLPack type {tensor.code} of {tensor.lanes} x {tensor.bits} bits"
 
 
 def export(producer: Any, **keywords: object) -> object:
@@ -65,11 +70,11 @@ def export(producer: Any, **keywords: object) -> object:
         return producer.__dlpack__(**keywords)
 
 
-def read(capsule: object) -> tuple[Tensor, bool | None]:
+def read(capsule: object) -> tuple[DLTensor, bool | None]:
     """The tensor, and whether writes would reach its producer. Before version 1 a capsule does not say."""
     name = _capsule_name(capsule)
     address = _capsule_pointer(capsule, name)
     if name == b"dltensor_versioned":
         managed = _VersionedTensor.from_address(address)
         return managed.tensor, not managed.flags & (_READ_ONLY | _COPIED)
-    return Tensor.from_address(address), None
+    return DLTensor.from_address(address), None

@@ -120,7 +120,7 @@ def _from_dlpack(name: str, producer: Any) -> Tensor:
         writable = type(producer).__module__.partition(".")[0] not in _IMMUTABLE_LIBRARIES
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else _row_major_strides(shape)
-    dtype = _element_type(name, tensor.type_name)
+    dtype = _element_type(name, dlpack.type_name(tensor))
     return Tensor(tensor.data + tensor.byte_offset, dtype, shape, strides, writable, gpu, (producer, capsule))
 
 

@@ -1,0 +1,16 @@
+"""The native half of a CPU launch: a dispatcher and a thread pool, in one library for all kernels."""
+
+from __future__ import annotations
+
+from hipsr_dsl.backends.launcher import arguments, dispatcher, pool, running
+from hipsr_dsl.backends.launcher.writing import Library
+from hipsr_dsl.backends.llvm import toolchain
+
+
+def build_launcher(architecture: str) -> bytes:
+    """A shared object for any processor of `architecture`, and any CPython that has a GIL."""
+    library = Library(architecture)
+    for part in (pool, running, arguments, dispatcher):
+        part.write(library)
+    machine = toolchain.Machine(f"{architecture}-unknown-linux-gnu", "generic", level=0)
+    return toolchain.shared_object(toolchain.parse(str(library), machine), machine)

@@ -1,0 +1,223 @@
+"""`hipsr_run`: runs all the programs of a launch, without the GIL.
+
+Programs are timed as they run. The times decide whether other threads are worth waking, and how many programs
+to run before next looking for Ctrl-C. A launch starts from the time that the kernel's last one took, and if
+its sizes are not the same, it tests that guess on a few programs first.
+
+Shared work is cut into one contiguous part a thread. A thread takes half of what is left of its part, again
+and again, and then does the same to the other parts. So ranges are long, and uneven programs even out.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from ctypes import Structure, c_double, c_int32, c_int64, c_void_p
+
+from hipsr_dsl.backends.launcher import pool
+from hipsr_dsl.backends.launcher.writing import NULL, Library, Record, Routine
+from hipsr_dsl.backends.llvm.builder import FALSE, TRUE, Value, i32, i64
+from hipsr_dsl.launcher_abi import Code, Launch
+
+# In nanoseconds.
+_LEAST_SHARE = 6_000  # Less than this is not worth a thread.
+_SHORTEST_RANGE = 2_000
+_LONGEST_RANGE = 30_000_000
+_SIGNAL_INTERVAL = 50_000_000
+
+_RANGE_GROWTH = 64  # The first programs may be the cheap ones.
+_TRIAL_FRACTION = 1024
+_BYTES_PER_WORK = 1024  # A launch's work is its programs, plus its tensors' bytes over this.
+_CACHE_LINE = 64
+_INTERRUPTED, _OUT_OF_MEMORY = 1, 2
+
+
+class _Pace(Structure):
+    """One thread's knowledge of how fast programs run."""
+
+    _fields_ = [("per_program", c_double), ("limit", c_int64), ("clock", c_int64), ("busy", c_int64)]
+
+
+class _Job(Structure):
+    _fields_ = [
+        ("launch", c_void_p),
+        ("parts", c_void_p),
+        ("part_count", c_int64),
+        ("per_program", c_double),
+        ("limit", c_int64),
+        ("stopped", c_int64),
+        ("busy", c_int64),
+        ("python_state", c_void_p),
+        ("signals_checked", c_int64),
+    ]
+
+
+class _Part(Structure):
+    _fields_ = [("next", c_int64), ("end", c_int64), ("padding", c_int64 * 6)]
+
+
+class _Scratch(Structure):
+    _fields_ = [("key", c_int32)]
+
+
+def write(library: Library) -> None:
+    library.add_global("scratch_key", _Scratch)
+    for write_routine in (_scratch, _initialise, _run_range, _work, _divide, _run):
+        write_routine(library)
+
+
+def _scratch(library: Library) -> None:
+    """This thread's scratch memory, or null. A cache line before it holds its size."""
+    code = Routine(library, "scratch", "ptr", size="i64")
+    (size,), key = code.parameters, Record(code, Value("ptr", "@scratch_key"), _Scratch)["key"]
+    held = code.call("pthread_getspecific", "ptr", key)
+    with code.when(code.is_set(held)):
+        code.return_if(
+            code.compare("sge", code.load("i64", held), size), code.offset(held, "i8", _CACHE_LINE)
+        )
+    code.call("free", "void", held)
+    rounded = code.binary("and", code.add(size, 2 * _CACHE_LINE - 1), -_CACHE_LINE)
+    fresh = code.call("aligned_alloc", "ptr", i64(_CACHE_LINE), rounded)
+    code.call("pthread_setspecific", "i32", key, fresh)
+    code.return_if(code.is_null(fresh), NULL)
+    code.store(size, fresh)
+    code.ret(code.offset(fresh, "i8", _CACHE_LINE))
+
+
+def _initialise(library: Library) -> None:
+    code = Routine(library, "hipsr_initialise", "i32")
+    code.ret(code.call("pthread_key_create", "i32", Value("ptr", "@scratch_key"), Value("ptr", "@free")))
+
+
+def _run_range(library: Library) -> None:
+    """Run programs [first, last) and update the pace. Returns whether the job goes on."""
+    code = Routine(library, "run_range", "i1", job="ptr", pace="ptr", first="i64", last="i64")
+    job, pace = Record(code, code.parameters[0], _Job), Record(code, code.parameters[1], _Pace)
+    first, last = code.parameters[2:]
+    launch = Record(code, job["launch"], Launch)
+    kernel = Record(code, launch["code"], Code)
+    scratch = code.call("scratch", "ptr", kernel["scratch_bytes"])
+    with code.when(code.is_null(scratch)):
+        job.shared_set("stopped", _OUT_OF_MEMORY)
+        code.ret(FALSE)
+    code.call_address(kernel["function"], "void", launch["slots"], launch["grid"], first, last, scratch)
+
+    now, count = code.now(), code.sub(last, first)
+    elapsed = code.add(code.sub(now, pace["clock"]), 1)
+    pace["clock"] = now
+    pace.increase("busy", elapsed)
+    pace["per_program"] = per_program = code.binary("fdiv", code.real(elapsed), code.real(count))
+    proven = code.maximum(pace["limit"], code.mul(code.minimum(count, i64(1 << 50)), _RANGE_GROWTH))
+    pace["limit"] = code.minimum(_programs_in(code, _LONGEST_RANGE, per_program), proven)
+
+    with code.when(code.compare("sgt", code.sub(now, job["signals_checked"]), _SIGNAL_INTERVAL)):
+        _check_signals(code, job, pace)
+    code.ret(code.compare("eq", job.shared_get("stopped"), 0))
+
+
+def _programs_in(code: Routine, nanoseconds: int, per_program: Value) -> Value:
+    return code.add(code.quotient(code.real(nanoseconds), per_program), 1)
+
+
+def _check_signals(code: Routine, job: Record, pace: Record) -> None:
+    """Python runs signal handlers on its main thread alone. That is never a worker, so it is the caller."""
+    with code.when(code.compare("eq", code.call("pthread_self", "ptr"), code.context["main_thread"])):
+        code.call("PyEval_RestoreThread", "void", job["python_state"])
+        with code.when(code.is_set(code.call("PyErr_CheckSignals", "i32"))):
+            job.shared_set("stopped", _INTERRUPTED)
+        code.call("PyEval_SaveThread", "ptr")
+        job["signals_checked"] = pace["clock"] = code.now()
+
+
+def _work(library: Library) -> None:
+    code = Routine(library, "work", "void", job="ptr", home="i64")
+    job, home = Record(code, code.parameters[0], _Job), code.parameters[1]
+    pace = code.new(_Pace)
+    pace["per_program"], pace["limit"], pace["clock"], pace["busy"] = (
+        job["per_program"],
+        job["limit"],
+        code.now(),
+        0,
+    )
+    with code.count(home, code.add(home, job["part_count"])) as visit:
+        part = code.item(job["parts"], _Part, code.binary("urem", visit, job["part_count"]))
+        with code.loop() as continue_while:
+            left = code.sub(part["end"], part.shared_get("next"))
+            continue_while(code.compare("sgt", left, 0))
+            least = _programs_in(code, _SHORTEST_RANGE, pace["per_program"])
+            count = code.minimum(
+                code.minimum(code.maximum(code.binary("lshr", left, 1), least), left), pace["limit"]
+            )
+            first = part.shared_add("next", count)
+            last = code.minimum(code.add(first, count), part["end"])
+            continue_while(code.compare("slt", first, last))
+            with code.unless(code.call("run_range", "i1", job.address, pace.address, first, last)):
+                code.ret()
+    job.shared_add("busy", pace["busy"])
+    code.ret()
+
+
+def _divide(library: Library) -> None:
+    """Share programs [first, last) among `threads` threads."""
+    code = Routine(library, "divide", "void", job="ptr", first="i64", last="i64", threads="i64")
+    job, (first, last, threads) = Record(code, code.parameters[0], _Job), code.parameters[1:]
+    parts = code.emit("ptr", f"alloca [{ctypes.sizeof(_Part)} x i8], {threads}, align {_CACHE_LINE}")
+    start = code.variable(first)
+    with code.count(0, threads) as index:
+        part = code.item(parts, _Part, index)
+        part["next"] = start.get()
+        start.set(
+            code.add(start.get(), code.binary("udiv", code.sub(last, start.get()), code.sub(threads, index)))
+        )
+        part["end"] = start.get()
+    job["parts"], job["part_count"] = parts, threads
+    prefers_openmp = Record(code, job["launch"], Launch)["prefers_openmp"]
+    code.call("share", "void", job.address, code.sub(threads, 1), prefers_openmp)
+    code.ret()
+
+
+def _run(library: Library) -> None:
+    """Call it with the GIL. Returns 0, or -1 with a Python exception set."""
+    code = Routine(library, "hipsr_run", "i32", launch="ptr")
+    launch = Record(code, code.parameters[0], Launch)
+    kernel = Record(code, launch["code"], Code)
+    x, y, z = (code.widen(code.load("i32", code.offset(launch["grid"], "i32", axis))) for axis in range(3))
+    total = code.mul(code.mul(x, y), z)
+    work = code.real(code.add(total, code.binary("udiv", launch["tensor_bytes"], _BYTES_PER_WORK)))
+
+    job, pace = code.new(_Job), code.new(_Pace)
+    expected = code.binary("fmul", kernel["nanoseconds_per_work"], work)
+    pace["per_program"] = per_program = code.binary("fdiv", expected, code.real(total))
+    is_familiar = code.compare("eq", kernel["last_sizes"], launch["sizes"])
+    trial = code.select(is_familiar, total, code.add(code.binary("udiv", total, _TRIAL_FRACTION), 1))
+    pace["limit"] = code.minimum(_programs_in(code, _LONGEST_RANGE, per_program), trial)
+    job["launch"], job["stopped"], job["busy"], pace["busy"] = launch.address, 0, 0, 0
+    job["python_state"] = code.call("PyEval_SaveThread", "ptr")
+    job["signals_checked"] = pace["clock"] = code.now()
+    _run_programs(code, launch, job, pace, total)
+    code.call("PyEval_RestoreThread", "void", job["python_state"])
+
+    with code.when(code.compare("eq", job["stopped"], _OUT_OF_MEMORY)):
+        code.call("PyErr_NoMemory", "ptr")
+    code.return_if(code.is_set(job["stopped"]), i32(-1))
+    kernel["nanoseconds_per_work"] = code.binary("fdiv", code.real(code.add(pace["busy"], job["busy"])), work)
+    kernel["last_sizes"] = launch["sizes"]
+    code.ret(i32(0))
+
+
+def _run_programs(code: Routine, launch: Record, job: Record, pace: Record, total: Value) -> None:
+    """Alone, until what is left is worth sharing and no other Python thread has the pool."""
+    done, goes_on = code.variable(i64(0)), code.variable(TRUE)
+    with code.loop() as continue_while:
+        left = code.sub(total, done.get())
+        continue_while(code.both(code.compare("sgt", left, 0), goes_on.get()))
+        shares = code.quotient(
+            code.binary("fmul", pace["per_program"], code.real(left)), code.real(_LEAST_SHARE)
+        )
+        threads = code.minimum(code.minimum(launch["threads"], left), shares)
+        with code.when(code.compare("sgt", threads, 1)), code.when(pool.try_to_take(code)):
+            job["per_program"], job["limit"] = pace["per_program"], pace["limit"]
+            code.call("divide", "void", job.address, done.get(), total, threads)
+            continue_while(FALSE)
+        last = code.add(done.get(), code.minimum(left, pace["limit"]))
+        goes_on.set(code.call("run_range", "i1", job.address, pace.address, done.get(), last))
+        done.set(last)

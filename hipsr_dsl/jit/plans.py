@@ -1,0 +1,79 @@
+"""After a launch on the CPU, writes down how native code can repeat it for calls of the same kind."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from typing import Any
+
+from hipsr_dsl import settings
+from hipsr_dsl.jit import recording
+from hipsr_dsl.jit.compiled import CompiledKernel
+from hipsr_dsl.jit.guards import MISSING, Guards
+from hipsr_dsl.jit.specialise import Call
+from hipsr_dsl.launcher_abi import Guard, Plan, Slot
+from hipsr_dsl.runtime.cpu import CpuKernel
+from hipsr_dsl.runtime.launcher import Launcher
+from hipsr_dsl.runtime.tensors import is_torch_tensor
+
+_VARIABLES = [os.fsencode(name) for name in settings.READ_AT_EACH_LAUNCH]
+
+
+class CallPlan(bytes):
+    """The bytes of a `Plan`."""
+
+    launcher: Launcher
+    held: list[Any]  # Everything whose address is in the plan or in its key.
+
+
+def watch_environment() -> Guards:
+    guards = Guards()
+    for name in _VARIABLES:
+        guards.read(os.environ._data, name)  # type: ignore[attr-defined]  # `os.environ` itself takes 1 µs.
+    guards.read(recording.ACTIVE, "watchers")
+    return guards
+
+
+def make_plan(compiled: CompiledKernel, call: Call, guards: Guards, environment: Guards) -> CallPlan | None:
+    """None if such calls need more than the dispatcher does."""
+    kernel = compiled._loaded[None]
+    if not (isinstance(kernel, CpuKernel) and kernel.launcher.can_dispatch):
+        return None
+    if (
+        compiled._artifact.reports
+        or compiled._options.checked
+        or call.converts
+        or recording.ACTIVE["watchers"]
+    ):
+        return None
+    entries = [*guards.entries.values(), *environment.entries.values()]
+    guard_array = (Guard * len(entries))(
+        *[(id(table), id(key), None if value is MISSING else id(value)) for table, key, value in entries]
+    )
+    slots = (Slot * len(kernel.parameters))(
+        *[
+            (
+                call.flattened.index(parameter.name),
+                not parameter.is_tensor and parameter.dtype == "fp32",
+                parameter.role != "in" and is_torch_tensor(call.tensors[parameter.name].owner),
+            )
+            for parameter in kernel.parameters
+        ]
+    )
+    check = guards.checks_hold if guards.checks else None
+    plan = CallPlan(
+        Plan(
+            code=ctypes.addressof(kernel.code),
+            threads=settings.thread_count(),
+            prefers_openmp=kernel.prefers_openmp(list(call.tensors.values())),
+            result=id(compiled),
+            guards=ctypes.addressof(guard_array),
+            guard_count=len(guard_array),
+            check=check and id(check),
+            slots=ctypes.addressof(slots),
+            slot_count=len(slots),
+            versioned_count=sum(slot.is_versioned for slot in slots),
+        )
+    )
+    plan.launcher, plan.held = kernel.launcher, [compiled, kernel, entries, guard_array, check, slots]
+    return plan

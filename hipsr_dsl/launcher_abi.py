@@ -1,0 +1,91 @@
+"""The structures that Python shares with the native launcher, which `backends/launcher` generates."""
+
+from ctypes import POINTER, Structure, c_double, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
+
+
+class DLTensor(Structure):
+    """From `dlpack.h`."""
+
+    _fields_ = [
+        *[("data", c_uint64), ("device_type", c_int32), ("device_id", c_int32), ("ndim", c_int32)],
+        *[("code", c_uint8), ("bits", c_uint8), ("lanes", c_uint16)],
+        *[("shape", POINTER(c_int64)), ("strides", POINTER(c_int64)), ("byte_offset", c_uint64)],
+    ]
+
+
+class Context(Structure):
+    """`hipsr_context`: what the launcher knows of this process. Python objects appear as their addresses."""
+
+    _fields_ = [
+        (name, c_void_p)
+        for name in (
+            *("none", "true", "bool", "int", "float", "tuple", "ndarray", "numpy_integer", "numpy_floating"),
+            *(
+                "torch_tensor",
+                "torch_parameter",
+                "torch_is_neg",
+                "torch_increment_version",
+                "torch_to_dltensor",
+            ),
+            *("openmp_parallel", "openmp_thread_number", "openmp_max_threads"),
+            "main_thread",
+        )
+    ]
+
+
+class Code(Structure):
+    """A loaded kernel, and what its last launch showed."""
+
+    _fields_ = [
+        ("function", c_void_p),
+        ("scratch_bytes", c_int64),
+        ("nanoseconds_per_work", c_double),
+        ("last_sizes", c_int64),
+    ]
+
+
+class Launch(Structure):
+    """What `hipsr_run` takes."""
+
+    _fields_ = [
+        ("code", c_void_p),
+        ("slots", c_void_p),
+        ("grid", c_void_p),
+        ("threads", c_int64),
+        ("prefers_openmp", c_int64),
+        ("tensor_bytes", c_int64),
+        ("sizes", c_int64),  # A hash of the grid, the integer arguments and the tensors' extents.
+    ]
+
+
+class Plan(Structure):
+    """How `hipsr_dispatch` serves the calls that have one key."""
+
+    _fields_ = [
+        ("code", c_void_p),
+        ("threads", c_int64),
+        ("prefers_openmp", c_int64),
+        ("result", c_void_p),
+        ("guards", c_void_p),
+        ("guard_count", c_int64),
+        ("check", c_void_p),  # Null, or a Python function that must return True.
+        ("slots", c_void_p),
+        ("slot_count", c_int64),
+        ("versioned_count", c_int64),
+    ]
+
+
+class Guard(Structure):
+    """`table[key]` must be `expected`, or be missing where that is null."""
+
+    _fields_ = [("table", c_void_p), ("key", c_void_p), ("expected", c_void_p)]
+
+
+class Slot(Structure):
+    """Where one parameter of the compiled code comes from."""
+
+    _fields_ = [
+        ("argument", c_int64),  # Counting the run-time arguments, with tuples flattened.
+        ("is_float32", c_int64),
+        ("is_versioned", c_int64),  # A PyTorch tensor that is written.
+    ]

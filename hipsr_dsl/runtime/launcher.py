@@ -1,0 +1,103 @@
+"""The native launcher, loaded: this process's thread pool and dispatcher."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from hipsr_dsl.launcher_abi import Context
+from hipsr_dsl.runtime import dlpack
+from hipsr_dsl.runtime.library import load_library
+
+_METH_FASTCALL = 0x80
+_OMP_PAUSE_SOFT = 1
+_OPENMP = {
+    "openmp_parallel": "GOMP_parallel",
+    "openmp_thread_number": "omp_get_thread_num",
+    "openmp_max_threads": "omp_get_max_threads",
+}
+_TYPES = {
+    **{"none": None, "true": True, "bool": bool, "int": int, "float": float, "tuple": tuple},
+    **{"ndarray": np.ndarray, "numpy_integer": np.integer, "numpy_floating": np.floating},
+}
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = [
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    ]
+
+
+class Launcher:
+    """A process needs one, and it lasts as long as the process, since threads run its code."""
+
+    def __init__(self, binary: bytes) -> None:
+        self._library = library = load_library("hipsr-launcher", binary)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        if status := library.hipsr_initialise():
+            raise OSError(status, os.strerror(status))
+        self._context = Context.in_dll(library, "hipsr_context")
+        self._context.main_thread = threading.main_thread().ident
+        self._set_objects(_TYPES)
+        self._definitions: list[_MethodDefinition] = []
+        self._knows_torch = False
+        self._openmp: ctypes.CDLL | None = None
+        self.run = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(("hipsr_run", library))
+        self.dispatch = self._python_function("hipsr_dispatch")
+        self.key = self._python_function("hipsr_key")
+        # The dispatcher reads objects as they are laid out in builds that have a GIL.
+        self.can_dispatch = object.__basicsize__ == 16
+        os.register_at_fork(before=self._before_fork, after_in_child=self._after_fork)
+
+    def meet_torch(self) -> None:
+        """Learn to read PyTorch's tensors and to borrow its threads, where this PyTorch allows."""
+        if self._knows_torch:
+            return
+        self._knows_torch = True
+        torch = sys.modules["torch"]
+        if to_dltensor := dlpack.describing_function(torch.Tensor):
+            self._context.torch_to_dltensor = to_dltensor
+            self._set_objects(
+                {
+                    "torch_is_neg": torch._C.TensorBase.is_neg,
+                    "torch_increment_version": torch._C._increment_version,
+                    "torch_tensor": torch.Tensor,
+                    "torch_parameter": torch.nn.Parameter,
+                }
+            )
+        linked = ctypes.CDLL(torch._C.__file__)  # Symbols are also sought in the libraries that it needs.
+        if all(hasattr(linked, name) for name in (*_OPENMP.values(), "omp_pause_resource_all")):
+            for field, name in reversed(_OPENMP.items()):
+                setattr(self._context, field, ctypes.cast(linked[name], ctypes.c_void_p).value)
+            self._openmp = linked
+
+    def _set_objects(self, objects: dict[str, Any]) -> None:
+        for field, value in objects.items():
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+            setattr(self._context, field, id(value))
+
+    def _python_function(self, symbol: str) -> Callable[..., Any]:
+        address = ctypes.cast(self._library[symbol], ctypes.c_void_p)
+        self._definitions.append(_MethodDefinition(symbol.encode(), address, _METH_FASTCALL))
+        prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+        return prototype(("PyCFunction_NewEx", ctypes.pythonapi))(
+            ctypes.byref(self._definitions[-1]), None, None
+        )
+
+    def _before_fork(self) -> None:
+        # A child would wait forever on the OpenMP threads that a launch started. They restart on demand.
+        if self._openmp:
+            self._openmp.omp_pause_resource_all(_OMP_PAUSE_SOFT)
+
+    def _after_fork(self) -> None:
+        self._library.hipsr_forget_threads()
+        self._context.main_thread = threading.get_ident()
