@@ -25,6 +25,8 @@ from hipsr_dsl.dtypes import (
 )
 from hipsr_dsl.ir_builder.limits import MAX_TILE_ELEMENTS as TRITON_MAX_TENSOR_NUMEL
 from hipsr_dsl.ir_builder.values import block_type, pointer_type, tensor
+from hipsr_dsl.language import extra, math, random
+from hipsr_dsl.language.activations import sigmoid
 from hipsr_dsl.language.annotations import In, InOut, Out, const, constexpr, constexpr_function
 from hipsr_dsl.language.elementwise import (
     PropagateNan,
@@ -83,6 +85,18 @@ from hipsr_dsl.language.program import (
     static_assert,
     static_print,
     static_range,
+)
+from hipsr_dsl.language.random import (
+    pair_uniform_to_normal,
+    philox,
+    philox_impl,
+    rand,
+    rand4x,
+    randint,
+    randint4x,
+    randn,
+    randn4x,
+    uint_to_uniform_float,
 )
 from hipsr_dsl.language.reductions import (
     argmax,

@@ -1,0 +1,22 @@
+"""The elementwise math of `tl`, under its other name: `tl.math`."""
+
+# ruff: noqa: F401
+from hipsr_dsl.language.elementwise import (
+    abs,
+    ceil,
+    cos,
+    div_rn,
+    erf,
+    exp,
+    exp2,
+    fdiv,
+    floor,
+    fma,
+    log,
+    log2,
+    rsqrt,
+    sin,
+    sqrt,
+    sqrt_rn,
+    umulhi,
+)

@@ -1,0 +1,55 @@
+"""Replaces each `math` op that is not an instruction with the library's function for it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from hipsr_dsl.ir import mlir
+from hipsr_dsl.language.elementary import error_functions, exponentials, logarithms, powers, trigonometry
+from hipsr_dsl.passes.rewriting import as_tensor, before, constant_of, element_name, replace
+from hipsr_dsl.source import DeviceFunction
+from hipsr_dsl.targets import Target
+
+Native = Collection[tuple[str, str]]
+
+_LIBRARY = {
+    f"math.{name}": getattr(module, name)
+    for module, names in {
+        exponentials: "exp exp2 expm1 sinh cosh tanh",
+        logarithms: "log log2 log10 log1p asinh acosh atanh",
+        trigonometry: "sin cos tan asin acos atan atan2",
+        powers: "powf rsqrt cbrt round",
+        error_functions: "erf",
+    }.items()
+    for name in names.split()
+}
+_FROM_NATIVE = {
+    "math.exp": ("math.exp2", exponentials.exp_from_exp2),
+    "math.log": ("math.log2", logarithms.log_from_log2),
+}
+
+
+def expand_math(module: mlir.ir.Module, target: Target, native: Native = ()) -> None:
+    """`native` holds the back end's own ops, such as `("math.exp2", "f32")`. Narrow floats must be gone."""
+    for op in mlir.walk(module.operation):
+        if op.name in _LIBRARY and (op.name, element_name(op.result)) not in native:
+            with before(op, target) as builder:
+                result = builder.call(_function_for(op, native), *map(as_tensor, op.operands)).handle
+            replace(op, result)
+
+
+def _function_for(op: mlir.ir.Operation, native: Native) -> DeviceFunction:
+    if op.name in _FROM_NATIVE:
+        instruction, function = _FROM_NATIVE[op.name]
+        if (instruction, element_name(op.result)) in native:
+            return function
+    if op.name == "math.exp" and all(_ignores_subnormals(use.owner.operation) for use in op.result.uses):
+        return exponentials.exp_without_subnormals
+    return _LIBRARY[op.name]
+
+
+def _ignores_subnormals(user: mlir.ir.Operation) -> bool:
+    """As the sum in `1 / (1 + exp(-x))` does, or a rounding to float16."""
+    if user.name == "arith.addf":
+        return any(abs(constant_of(operand) or 0) > 2.0**-60 for operand in user.operands)
+    return user.name == "arith.truncf" and element_name(user.result) == "f16"
