@@ -12,7 +12,8 @@ from hipsr_dsl.jit.arithmetic import cdiv, next_power_of_2
 from hipsr_dsl.jit.compiled import CompiledKernel
 from hipsr_dsl.jit.kernel import Kernel, kernel
 from hipsr_dsl.jit.recording import record_launches
-from hipsr_dsl.language.annotations import In, InOut, Out
+from hipsr_dsl.language.blocks import TensorDescriptor
+from hipsr_dsl.language.markers import In, InOut, Out
 from hipsr_dsl.runtime.simulator import count_accesses
 from hipsr_dsl.version import __version__
 
@@ -28,6 +29,7 @@ __all__ = [
     "Out",
     "OutOfResources",
     "SimulationError",
+    "TensorDescriptor",
     "__version__",
     "cdiv",
     "count_accesses",

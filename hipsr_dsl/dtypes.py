@@ -73,7 +73,7 @@ class dtype:
     def __getattr__(self, attribute: str) -> Callable[[], bool]:
         """The tests for one type: `is_fp32()`, `is_int8()` and so on."""
         name = attribute.removeprefix("is_")
-        if name == attribute or (name not in BY_NAME and name != "fp8e4b15"):
+        if name == attribute or name not in (*BY_NAME, float8e4b15.name):
             raise AttributeError(f"a dtype has no attribute {attribute!r}")
         return lambda: self.name == name
 
@@ -91,7 +91,7 @@ def _named(name: str) -> dtype:
 # Mantissa bits and exponent bias.
 _FLOAT_FORMATS = {
     **{"fp8e4nv": (3, 7), "fp8e4b8": (3, 8), "fp8e5": (2, 15), "fp8e5b16": (2, 16)},
-    **{"fp16": (10, 15), "bf16": (7, 127), "fp32": (23, 127), "fp64": (52, 1023)},
+    **{"fp8e4b15": (3, 15), "fp16": (10, 15), "bf16": (7, 127), "fp32": (23, 127), "fp64": (52, 1023)},
 }
 
 
@@ -115,3 +115,6 @@ float64 = dtype("fp64", "float", 64, "f64", "float64")
 
 BY_NAME = {value.name: value for value in list(globals().values()) if isinstance(value, dtype)}
 BY_ARRAY_NAME = {value.array_name: value for value in BY_NAME.values()}
+
+# Libraries mention it, but only Triton's NVIDIA back end computes with it.
+float8e4b15 = dtype("fp8e4b15", "float", 8, "", "float8e4b15")

@@ -66,7 +66,7 @@ class Evaluator(Scope):
             self.go_to(node)
             raise CompileError(
                 f"a condition must be one value, but this is {describe(value)}",
-                "Choose element by element with tl.where(condition, a, b), or reduce it first, as with tl.max.",
+                "Choose by element with tl.where(condition, a, b), or reduce it first, as with tl.max.",
             )
         if isinstance(value, Pointer):
             return value.origins != {None} or arithmetic.truth(language.cast(value, language.int64))
@@ -87,7 +87,7 @@ class Evaluator(Scope):
                 self.go_to(target)
                 raise CompileError(
                     "only variables and the items of tuples can be assigned to",
-                    "Write to memory with tl.store(pointer + offsets, value), and change part of a tile with tl.where.",
+                    "Write to memory with tl.store(pointer + offsets, value). Change a tile with tl.where.",
                 )
 
     def unrolled(self, iterable: Any) -> Any:
@@ -192,7 +192,8 @@ class Evaluator(Scope):
         return get_attribute(self.evaluate(node.value), node.attr)
 
     def _evaluate_Call(self, node: ast.Call) -> Any:
-        function, args, kwargs = self.evaluate(node.func), tuple(self._spread(node.args)), {}
+        function, args = self.evaluate(node.func), tuple(self._spread(node.args))
+        kwargs: dict[str, Any] = {}
         for keyword in node.keywords:
             value = self.evaluate(keyword.value)
             kwargs.update({keyword.arg: value} if keyword.arg else value)

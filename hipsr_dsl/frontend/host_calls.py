@@ -13,7 +13,7 @@ from hipsr_dsl.errors import CompileError
 from hipsr_dsl.frontend.scope import is_library
 from hipsr_dsl.ir_builder import casts
 from hipsr_dsl.ir_builder.values import Record, describe, static, tensor
-from hipsr_dsl.language.annotations import constexpr, constexpr_function
+from hipsr_dsl.language.markers import constexpr, constexpr_function
 from hipsr_dsl.language.registry import is_builtin
 
 # These only rearrange or inspect their arguments, which may therefore be tensors.
@@ -120,5 +120,5 @@ def _refusal(function: Any) -> CompileError:
         )
     return CompileError(
         f"`{name}` is a plain Python function, so a kernel cannot call it",
-        "Decorate it with @hipsr.kernel, or with @tl.constexpr_function if it takes only compile-time values.",
+        "Decorate it with @hipsr.kernel, or with @tl.constexpr_function if it takes only constexprs.",
     )

@@ -17,12 +17,13 @@ from hipsr_dsl.ir_builder.builder import Draft, current
 from hipsr_dsl.ir_builder.dot import fold_sums_into_accumulators
 from hipsr_dsl.ir_builder.pointers import memref_type, start_of
 from hipsr_dsl.ir_builder.values import Buffer, tensor
-from hipsr_dsl.language import annotations
+from hipsr_dsl.language import markers
+from hipsr_dsl.language.blocks import DescriptorArgument, make_tensor_descriptor
 from hipsr_dsl.signature import ArgumentSpec, ConstantSpec, ScalarSpec, Signature, TensorSpec, TupleSpec
 from hipsr_dsl.source import DeviceFunction
 from hipsr_dsl.targets import Target
 
-_ROLES = {annotations.In: "in", annotations.const: "in", annotations.Out: "out", annotations.InOut: "inout"}
+_ROLES = {markers.In: "in", markers.const: "in", markers.Out: "out", markers.InOut: "inout"}
 
 
 @dataclass
@@ -77,7 +78,7 @@ def _declared_role(function: DeviceFunction, name: str) -> str | None:
         try:
             annotation = functools.reduce(getattr, rest, function.lookup(first))
         except (KeyError, AttributeError):  # It names something local to an enclosing function.
-            annotation = getattr(annotations, path[-1], None)
+            annotation = getattr(markers, path[-1], None)
     return _ROLES.get(annotation) if isinstance(annotation, type) else None
 
 
@@ -89,6 +90,8 @@ def _receive(
         return from_host(spec.value)
     if isinstance(spec, TupleSpec):
         items = [_receive(f"{name}.{i}", item, role, body, parameters) for i, item in enumerate(spec.items)]
+        if spec.fields == DescriptorArgument._fields:
+            return make_tensor_descriptor(*items)
         return collections.namedtuple("arguments", spec.fields)(*items) if spec.fields else tuple(items)
     builder = current()
     handle = body.block.add_argument(memref_type(spec.dtype, isinstance(spec, TensorSpec)), builder.location)

@@ -19,7 +19,7 @@ Rule = Callable[..., Any]
 
 def _contains(item: Any, container: Any) -> Any:
     if isinstance(item, tensor) and isinstance(container, tuple):
-        return functools.reduce(logical_or, (apply(ast.Eq(), item, each) for each in container), False)
+        return functools.reduce(logical_or, [False, *(apply(ast.Eq(), item, each) for each in container)])
     return item in container
 
 

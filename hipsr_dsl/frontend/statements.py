@@ -337,8 +337,7 @@ def _always_exits(block: list[ast.stmt]) -> bool:
 def _has_exit(block: list[ast.stmt], own: Any = (ast.Break, ast.Continue)) -> bool:
     """Whether a loop's body holds a `return`, or outside inner loops a statement of the kinds in `own`."""
     return any(
-        isinstance(statement, ast.Return)
-        or isinstance(statement, own)
+        isinstance(statement, (ast.Return, own))
         or (isinstance(statement, ast.If) and _has_exit(statement.body + statement.orelse, own))
         or (isinstance(statement, ast.For | ast.While) and _has_exit(statement.body, ()))
         for statement in block

@@ -75,6 +75,8 @@ class Builder:
 
     def type(self, element: dtype, shape: Shape = ()) -> mlir.ir.Type:
         if (known := self._types.get((element, shape))) is None:
+            if not element.mlir_name:
+                raise CompileError(f"no target has {element.array_name}", "Use tl.float8e4nv or tl.float8e5.")
             text = f"vector<{'x'.join(map(str, shape))}x{element.mlir_name}>" if shape else element.mlir_name
             known = self._types[element, shape] = mlir.ir.Type.parse(text)
         return known

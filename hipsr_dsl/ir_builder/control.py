@@ -156,7 +156,7 @@ class _Loop:
         self, initial: Variables, body: Callable[..., Variables], indices: list[Any]
     ) -> tuple[list[tensor], list[tensor]] | None:
         """Build the body. If its results need wider forms, as when an offset grows to 64 bits, note them."""
-        slots = [(element, ()) for element in indices]
+        slots: list[tuple[Any, Any]] = [(element, ()) for element in indices]
         slots += [(slot.dtype, slot.shape) for form in self.forms.values() for slot in slots_of(form)]
         with Draft([current().type(*slot) for slot in slots]) as self.draft:
             handles = self.draft.block.arguments

@@ -63,10 +63,10 @@ Form = Fixed | Slot | PointerForm | Group
 _ADDRESS = Slot(dtypes.int64, ())
 
 
-def parts_of(value: tuple[Any, ...] | Record) -> tuple[Any, ...]:
+def parts_of(value: Any) -> tuple[Any, ...]:
     if isinstance(value, tuple):
         return value
-    return tuple(getattr(value, field.name) for field in dataclasses.fields(value))  # type: ignore[arg-type]
+    return tuple(getattr(value, field.name) for field in dataclasses.fields(value))
 
 
 def from_parts(kind: type, parts: list[Any]) -> Any:

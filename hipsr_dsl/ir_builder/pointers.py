@@ -34,12 +34,12 @@ def advance(pointer: Pointer, step: Any, backward: bool = False) -> Pointer:
             "Read what a pointer points to with tl.load, and divide offsets with //.",
         )
     is_wide = step.dtype.get_int_max_value() >= 1 << 31 or pointer.offsets.dtype is dtypes.int64
-    width = dtypes.int64 if is_wide or _may_be_large(pointer) else dtypes.int32
+    width = dtypes.int64 if is_wide or may_be_large(pointer) else dtypes.int32
     combine = arithmetic.subtract if backward else arithmetic.add
     return pointer.at(combine(convert(pointer.offsets, width), convert(step, width)))
 
 
-def _may_be_large(pointer: Pointer) -> bool:
+def may_be_large(pointer: Pointer) -> bool:
     return any(origin is None or origin.spec.large for origin in pointer.origins)
 
 

@@ -1,4 +1,4 @@
-"""Python's `range` as the bounds of an `scf.for`, whose step is positive and whose counter never overflows."""
+"""Python's `range` as the bounds of an `scf.for`, whose step is positive and never overflows."""
 
 from __future__ import annotations
 

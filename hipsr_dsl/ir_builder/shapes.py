@@ -43,7 +43,7 @@ def common_shape(first: Shape, second: Shape) -> Shape:
     if any(left != right and 1 not in (left, right) for left, right in pairs):
         raise CompileError(
             f"the shapes {list(first)} and {list(second)} do not broadcast together",
-            "Counting from the last axis, sizes must be equal or 1. Add an axis with x[:, None] or x[None, :].",
+            "From the last axis on, sizes must be equal or 1. Add an axis with x[:, None] or x[None, :].",
         )
     return tuple(max(pair) for pair in reversed(pairs))
 

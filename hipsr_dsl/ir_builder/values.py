@@ -74,7 +74,7 @@ class block_type:
 
 
 class tensor:
-    """A run-time scalar or tile. One whose elements are a known `constant` gets an op only when it is used."""
+    """A run-time scalar or tile. One that is a known `constant` gets an op only when it is used."""
 
     __slots__ = ("_handle", "constant", "dtype", "safe_divisor", "shape")
 
@@ -155,7 +155,7 @@ class Pointer(tensor):
 
 
 class Record:
-    """The base of frozen dataclasses, such as descriptors, whose fields may pass through branches and loops."""
+    """A frozen dataclass, such as a descriptor, whose fields may pass through branches and loops."""
 
 
 def emit(

@@ -10,6 +10,7 @@ import numpy as np
 
 from hipsr_dsl import dtypes
 from hipsr_dsl.jit.parameters import Parameter
+from hipsr_dsl.language.blocks import TensorDescriptor
 from hipsr_dsl.runtime.tensors import Tensor, as_tensor
 from hipsr_dsl.signature import (
     DIVISOR,
@@ -57,6 +58,8 @@ def _constant(value: Any) -> object:
 
 
 def _describe(call: Call, parameter: Parameter, name: str, value: Any) -> ArgumentSpec:
+    if isinstance(value, TensorDescriptor):
+        value = value.as_argument()
     if isinstance(value, tuple):
         items = tuple(_describe(call, parameter, f"{name}.{i}", item) for i, item in enumerate(value))
         return TupleSpec(items, getattr(value, "_fields", ()))

@@ -7,6 +7,7 @@ from hipsr_dsl.dtypes import (
     bfloat16,
     dtype,
     float8e4b8,
+    float8e4b15,
     float8e4nv,
     float8e5,
     float8e5b16,
@@ -25,9 +26,16 @@ from hipsr_dsl.dtypes import (
 )
 from hipsr_dsl.ir_builder.limits import MAX_TILE_ELEMENTS as TRITON_MAX_TENSOR_NUMEL
 from hipsr_dsl.ir_builder.values import block_type, pointer_type, tensor
-from hipsr_dsl.language import extra, math, random
+from hipsr_dsl.language import core, extra, math, random, standard, target_info
 from hipsr_dsl.language.activations import sigmoid
-from hipsr_dsl.language.annotations import In, InOut, Out, const, constexpr, constexpr_function
+from hipsr_dsl.language.blocks import (
+    advance,
+    load_tensor_descriptor,
+    make_block_ptr,
+    make_tensor_descriptor,
+    store_tensor_descriptor,
+    tensor_descriptor,
+)
 from hipsr_dsl.language.elementwise import (
     PropagateNan,
     abs,
@@ -57,7 +65,8 @@ from hipsr_dsl.language.elementwise import (
     umulhi,
     where,
 )
-from hipsr_dsl.language.matrices import dot
+from hipsr_dsl.language.markers import In, InOut, Out, const, constexpr, constexpr_function
+from hipsr_dsl.language.matrices import dot, dot_scaled
 from hipsr_dsl.language.memory import (
     atomic_add,
     atomic_and,
@@ -111,6 +120,7 @@ from hipsr_dsl.language.reductions import (
     sum,
     xor_sum,
 )
+from hipsr_dsl.language.standard import bitonic_merge, histogram, softmax, sort, swizzle2d, topk
 from hipsr_dsl.language.tiles import (
     arange,
     broadcast,

@@ -20,7 +20,7 @@ class PropagateNan(enum.Enum):
 @method
 @builtin
 def cast(input: Any, dtype: Any, fp_downcast_rounding: str | None = None, bitcast: bool = False) -> tensor:
-    """Convert to `dtype`, or with `bitcast` keep the bits. Floats round to nearest, or with "rtz" toward zero."""
+    """Convert to `dtype`, or with `bitcast` keep the bits. Floats round to nearest, unless "rtz"."""
     x, to = to_tensor(input), getattr(dtype, "scalar", dtype)
     if fp_downcast_rounding not in (None, "rtne", "rtz"):
         raise CompileError(f'fp_downcast_rounding is "rtne" or "rtz", not {fp_downcast_rounding!r}')

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+import hipsr_dsl.language as tl
+from hipsr_dsl import dtypes
 from hipsr_dsl.ir_builder import casts
 from hipsr_dsl.ir_builder.dot import dot as build_dot
 from hipsr_dsl.ir_builder.values import tensor, to_numeric
 from hipsr_dsl.language.registry import builtin
+from hipsr_dsl.source import DeviceFunction
 
 
 @builtin
@@ -23,3 +26,60 @@ def dot(
     """`acc + input @ other`, with leading axes as a batch. float32 operands keep all their bits."""
     start = None if acc is None else to_numeric(acc)
     return build_dot(to_numeric(input), to_numeric(other), start, out_dtype and casts.to_dtype(out_dtype))
+
+
+_MICROSCALING_FORMATS = {
+    "e2m1": dtypes.uint8,
+    "e4m3": dtypes.float8e4nv,
+    "e5m2": dtypes.float8e5,
+    "bf16": dtypes.bfloat16,
+    "fp16": dtypes.float16,
+}
+
+
+@DeviceFunction
+def _decode(x: Any, format: str, packed_axis: int) -> Any:
+    """The elements as float32s. An e2m1 byte holds two, the first in its low bits."""
+    tl.static_assert(format in _MICROSCALING_FORMATS, f"{format!r} is not e2m1, e4m3, e5m2, bf16 or fp16")
+    x = x.to(_MICROSCALING_FORMATS[format], bitcast=True)
+    if format != "e2m1":
+        return x.to(tl.float32)
+    x = x.T if packed_axis == -2 else x
+    codes = tl.interleave(x & 15, x >> 4).to(tl.uint16)
+    # With its bits placed like this, an e2m1 is a float16 that is 2**14 times too small.
+    values = ((codes & 8) << 12 | (codes & 7) << 9).to(tl.float16, bitcast=True).to(tl.float32) * 2.0**14
+    return values.T if packed_axis == -2 else values
+
+
+@DeviceFunction
+def _scale_rows(x: Any, scales: Any) -> Any:
+    """Each scale applies to a run of elements of a row. A byte is an e8m0: an exponent, or 255 for NaN."""
+    if scales is None:
+        return x
+    if scales.dtype.is_int():
+        exponent = scales.to(tl.uint8, bitcast=True).to(tl.uint32)
+        scales = (exponent << 23 | tl.where((exponent == 0) | (exponent == 255), 1 << 22, 0)).to(
+            tl.float32, bitcast=True
+        )
+    return (x.reshape(*scales.shape, -1) * scales.to(tl.float32)[..., None]).reshape(x.shape)
+
+
+@DeviceFunction
+def dot_scaled(
+    lhs: Any,
+    lhs_scale: Any,
+    lhs_format: str,
+    rhs: Any,
+    rhs_scale: Any,
+    rhs_format: str,
+    acc: Any = None,
+    fast_math: bool = False,
+    lhs_k_pack: bool = True,
+    rhs_k_pack: bool = True,
+    out_dtype: Any = dtypes.float32,
+) -> Any:
+    """`dot` of microscaling formats, which are decoded first. Scales are [M, K / group] and [N, K / group]."""
+    a = _scale_rows(_decode(lhs, lhs_format, -1 if lhs_k_pack else -2), lhs_scale)
+    b = _scale_rows(_decode(rhs, rhs_format, -2 if rhs_k_pack else -1).T, rhs_scale).T
+    operand = tl.float32 if "fp16" in (lhs_format, rhs_format) else tl.bfloat16
+    return dot(a.to(operand), b.to(operand), acc).to(out_dtype)

@@ -8,6 +8,7 @@ from typing import Any
 from hipsr_dsl.errors import CompileError
 from hipsr_dsl.ir_builder import memory
 from hipsr_dsl.ir_builder.values import describe, tensor
+from hipsr_dsl.language.blocks import block_pointer, padding_value
 from hipsr_dsl.language.registry import builtin, method
 
 _SEMANTICS = ("acq_rel", "acquire", "release", "relaxed")
@@ -26,7 +27,9 @@ def load(
     volatile: bool = False,
 ) -> tensor:
     """Read memory. Where `mask` is false nothing is read, and the result is `other` or zero."""
-    return memory.load(pointer, mask, other, volatile)
+    if isinstance(pointer, block_pointer):
+        other = padding_value(padding_option, pointer.dtype.element_ty) if other is None else other
+    return memory.load(*_locate(pointer, mask, boundary_check), other, volatile)
 
 
 @method
@@ -40,7 +43,17 @@ def store(
     eviction_policy: str = "",
 ) -> None:
     """Write `value`, converted to the pointer's type, where `mask` is true."""
+    pointer, mask = _locate(pointer, mask, boundary_check)
     memory.store(pointer, value, mask)
+
+
+def _locate(pointer: Any, mask: Any, boundary_check: Any) -> tuple[Any, Any]:
+    checked = () if boundary_check is None else boundary_check
+    if isinstance(pointer, block_pointer) and mask is None:
+        return pointer.window(pointer.offsets, checked)
+    if isinstance(pointer, block_pointer) or checked != ():
+        raise CompileError("a block pointer takes `boundary_check`, and other pointers take `mask`")
+    return pointer, mask
 
 
 def _ordering(sem: str | None, scope: str | None) -> dict[str, str]:

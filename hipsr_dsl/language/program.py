@@ -45,7 +45,7 @@ def debug_barrier() -> None:
 
 
 class range:
-    """Python's `range` for a run-time loop. `num_stages` is passed to the back end; other hints are ignored."""
+    """Python's `range` for a run-time loop. Of the hints, only `num_stages` has an effect."""
 
     is_builtin = True
 

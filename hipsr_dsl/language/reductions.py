@@ -162,7 +162,7 @@ def _scan(tiles: list[tensor], combine: reductions.Combiner, axis: int, reverse:
 @method
 @builtin
 def associative_scan(input: Any, axis: int, combine_fn: Any, reverse: bool = False) -> Any:
-    """The inclusive scan of a tile, or a tuple of them, with an associative `combine_fn(*earlier, *later)`."""
+    """The inclusive scan of a tile, or a tuple of them, by an associative `combine_fn(*earlier, *later)`."""
     return _combined(input, combine_fn, functools.partial(_scan, axis=axis, reverse=reverse))
 
 

@@ -76,7 +76,7 @@ class constexpr_function:
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         self.fn = fn
-        functools.update_wrapper(self, fn)  # type: ignore[arg-type]
+        functools.update_wrapper(self, fn)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.fn(*map(unwrap, args), **{name: unwrap(value) for name, value in kwargs.items()})

@@ -1,0 +1,24 @@
+"""Triton's `tl.core`: everything in `tl`, and a few names that libraries reach for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import hipsr_dsl.language as tl
+from hipsr_dsl.dtypes import dtype
+from hipsr_dsl.ir_builder.casts import integer_dtype
+from hipsr_dsl.language.markers import constexpr, constexpr_function, unwrap
+
+CONSTEXPR_0 = constexpr(0)
+_unwrap_if_constexpr = unwrap
+
+
+@constexpr_function
+def get_int_dtype(bitwidth: int, signed: bool) -> dtype:
+    return integer_dtype(bitwidth, signed)
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return getattr(tl, name)
