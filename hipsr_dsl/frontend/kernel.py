@@ -23,7 +23,7 @@ from hipsr_dsl.signature import ArgumentSpec, ConstantSpec, ScalarSpec, Signatur
 from hipsr_dsl.source import DeviceFunction
 from hipsr_dsl.targets import Target
 
-_ROLES = {markers.In: "in", markers.const: "in", markers.Out: "out", markers.InOut: "inout"}
+_ROLES: dict[Any, str] = {markers.In: "in", markers.const: "in", markers.Out: "out", markers.InOut: "inout"}
 
 
 @dataclass

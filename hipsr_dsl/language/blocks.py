@@ -208,7 +208,7 @@ class DescriptorArgument(NamedTuple):
 
 @dataclass
 class TensorDescriptor:
-    """A descriptor that is made on the host and passed as an argument. Its fields may change between launches."""
+    """A descriptor made on the host, to pass as an argument. Its fields may change between launches."""
 
     base: Any
     shape: Sequence[int]

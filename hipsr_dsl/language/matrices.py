@@ -78,7 +78,7 @@ def dot_scaled(
     rhs_k_pack: bool = True,
     out_dtype: Any = dtypes.float32,
 ) -> Any:
-    """`dot` of microscaling formats, which are decoded first. Scales are [M, K / group] and [N, K / group]."""
+    """`dot` of microscaling formats, decoded first. Scales are [M, K / group] and [N, K / group]."""
     a = _scale_rows(_decode(lhs, lhs_format, -1 if lhs_k_pack else -2), lhs_scale)
     b = _scale_rows(_decode(rhs, rhs_format, -2 if rhs_k_pack else -1).T, rhs_scale).T
     operand = tl.float32 if "fp16" in (lhs_format, rhs_format) else tl.bfloat16
