@@ -256,7 +256,7 @@ def _extreme(op: Op, left: Facts, right: Facts) -> Facts:
 
 
 def _extend(op: Op, source: Facts) -> Facts:
-    """Only an aligned run is sure not to wrap. One that wraps at 2^31 holds no valid offsets, so it is kept."""
+    """Only an aligned run is sure not to wrap. But one that wraps at 2^31 holds no valid offsets."""
     if source.is_count or (op.name == "arith.extsi" and op.operands[0].type.bits == 32):
         return source
     axes = (_cut(axis, axis.aligned_run)._replace(constancy=axis.constancy) for axis in source.axes)

@@ -239,9 +239,9 @@ class Assignment:
             return demands
         if not demands and result.type.size > 1 and op.name not in ("atomic_rmw", "atomic_cas"):
             return []
-        if len(demands) == 1 and result in self._loads_behind and result not in self._staged:
-            if all(self.coalescing.tolerates(load, demands[0]) for load in self._loads_behind[result]):
-                return demands
+        loads = self._loads_behind.get(result) if len(demands) == 1 and result not in self._staged else None
+        if loads is not None and all(self.coalescing.tolerates(load, demands[0]) for load in loads):
+            return demands
         return [home]
 
     def _variant(self, op: Op, layout: Layout) -> tuple[Sequence[Layout], Layout]:

@@ -95,7 +95,7 @@ def _only_accumulates(op: Op) -> bool:
 
 
 def _synchronise(earlier: Op, later: Op) -> bool:
-    """An atomic that acquires or releases does so for the whole program, not just for the thread that runs it."""
+    """An atomic that acquires or releases does so for the whole program, not just for its thread."""
     return semantics(earlier) in ("acquire", "acq_rel") or semantics(later) in ("release", "acq_rel")
 
 

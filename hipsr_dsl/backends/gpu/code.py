@@ -166,9 +166,9 @@ class Code(Function):
 
 
 def raw_type(element: str, count: int) -> str:
-    """The integers that hold `count` elements: one narrow one, or words."""
+    """The integers that hold `count` elements: a single one, or words."""
     bits = max(8, bits_of(element)) * count
-    return f"i{bits}" if bits < 32 else vector_of("i32", bits // 32)
+    return f"i{bits}" if bits < 32 or count == 1 else vector_of("i32", bits // 32)
 
 
 def bytes_of(type: str) -> int:

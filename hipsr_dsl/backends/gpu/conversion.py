@@ -47,7 +47,7 @@ class Converter:
         # A bit that both sides have in registers splits the tile for free. Others leave threads idle.
         free = bits_in(tile.layout.register_mask & layout.register_mask)[::-1]
         fixed = sum(free[: self._excess_bits(tile, _MODEST_BYTES)])
-        others = sorted(bits_in(tile.type.size - 1 - fixed)[::-1], key=lambda bit: bit in layout.threads)
+        others = sorted(bits_in(tile.type.size - 1 - fixed), key=lambda bit: (bit in layout.threads, -bit))
         fixed += sum(others[: max(0, self._excess_bits(tile, self.lds_bytes) - fixed.bit_count())])
         swizzle = choose_swizzle(tile.layout, layout, tile.type.itemsize, fixed)
         return self._read_in_parts("fetch", tile, swizzle, fixed, [], layout)

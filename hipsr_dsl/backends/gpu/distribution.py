@@ -133,7 +133,7 @@ def _check_size(op: Op, layouts: Sequence[Layout]) -> None:
     largest = max(layouts, key=lambda layout: layout.register_count)
     if largest.register_count > MAX_ELEMENTS_PER_THREAD:
         raise op.error(
-            f"a {list(largest.shape)} tile needs {largest.register_count} elements in each thread's registers, "
+            f"a {list(largest.shape)} tile needs {largest.register_count} elements in each thread, "
             f"and the limit is {MAX_ELEMENTS_PER_THREAD}",
             "Use a smaller tile, or more warps.",
             OutOfResources,

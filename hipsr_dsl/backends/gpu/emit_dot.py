@@ -8,8 +8,9 @@ from hipsr_dsl.backends.gpu.conversion import fma_operand_layout, shared_bits
 from hipsr_dsl.backends.gpu.emit_moves import Window
 from hipsr_dsl.backends.gpu.emitter import Emitter
 from hipsr_dsl.backends.gpu.layout import axis_bits, axis_stride, bits_in, log2, span
-from hipsr_dsl.backends.gpu.matrix import DotPlan
+from hipsr_dsl.backends.gpu.matrix import DotPlan, Part
 from hipsr_dsl.backends.gpu.placed import Buffer, layout_of
+from hipsr_dsl.backends.gpu.tile import Tile
 from hipsr_dsl.backends.llvm import builder as llvm
 from hipsr_dsl.backends.llvm.elementwise import widen_bfloat
 from hipsr_dsl.ir.program import Op
@@ -33,21 +34,30 @@ def _operand_registers(op: Op, side: int, registers: list[int]) -> dict[int, int
 def _emit_matrix_dot(emitter: Emitter, op: Op, plan: DotPlan) -> None:
     """k is outermost, so that successive instructions do not wait for each other."""
     a, b, c = (emitter.tiles[operand] for operand in op.operands)
-    a_elements, b_elements, d_elements = (span(part.elements) for part in (plan.a, plan.b, plan.d))
+    d_elements = span(plan.d.elements)
     blocks = plan.d.layout.registers(without=sum(plan.d.elements))
     rows, columns = (_operand_registers(op, side, blocks) for side in (0, 1))
     totals = {block: [c[block | at] for at in d_elements] for block in blocks}
     k_mask = (op.operands[0].shape[-1] - 1) & plan.a.layout.register_mask & ~sum(plan.a.elements)
     for k in span(bits_in(k_mask)):
         for block in blocks:
-            left = [a[rows[block] | k | at] for at in a_elements]
-            right = [b[columns[block] | k * op.result.shape[-1] | at] for at in b_elements]
+            left = _fragment(emitter, a, plan.a, rows[block] | k)
+            right = _fragment(emitter, b, plan.b, columns[block] | k * op.result.shape[-1])
             operands = (right, left) if plan.instruction.is_swapped else (left, right)
             totals[block] = list(emitter.vendor.multiply(plan.instruction, *operands, totals[block]))
     values = {
         block | at: value for block in blocks for at, value in zip(d_elements, totals[block], strict=True)
     }
     emitter.define(op.result, values)
+
+
+def _fragment(emitter: Emitter, tile: Tile, part: Part, first: int) -> list[llvm.Value]:
+    values = [tile[first | at] for at in span(part.elements)]
+    if not any(part.beyond_k):
+        return values
+    (elements, lanes), zero = part.beyond_k, llvm.constant(values[0].type, 0)
+    inside = emitter.thread_has(lanes, 0)
+    return [zero if i & elements else emitter.code.select(inside, value, zero) for i, value in enumerate(values)]
 
 
 def _emit_fma_dot(emitter: Emitter, op: Op) -> None:

@@ -63,6 +63,7 @@ class Part(NamedTuple):
 
     layout: Layout
     elements: tuple[int, ...]
+    beyond_k: tuple[int, int]  # If k is shorter than the instruction's: the element and lane bits that pass it.
 
 
 class DotPlan(NamedTuple):
@@ -84,6 +85,7 @@ def choose_instruction(
         m, n, k = instruction.mnk
         tiles = batch * rows / m * (min(1, columns / n) if by_rows else columns / n)
         fill = min(1, rows / m) * min(1, columns / n) * min(1, tiles / (1 << group.wave_bits))
+        fill *= min(1, a.shape[-1] / k)
         return m == wanted_size, fill, m * n, k
 
     types = (a.type.element, b.type.element)
@@ -92,7 +94,6 @@ def choose_instruction(
         for instruction in table
         if instruction.operands == (types[::-1] if instruction.is_swapped else types)
         and instruction.accumulator == op.result.type.element
-        and instruction.mnk[2] <= a.shape[-1]
     ]
     return max(fitting, key=merit, default=None)
 
@@ -124,7 +125,12 @@ def plan_dot(
             for steps in fragment
         )
         wave = tuple((z * shape[-2] + y * row_wave) * shape[-1] + x * column_wave for z, y, x in waves)
-        return Part(Layout(shape, lane, wave), element)
+        k_axis = next((axis for axis, (bits, _) in enumerate(axes) if bits is k), None)
+        elements_beyond, lanes_beyond = (
+            sum(1 << i for i, step in enumerate(steps) if k_axis is not None and step[k_axis] not in (0, *k))
+            for steps in fragment
+        )
+        return Part(Layout(shape, lane, wave), element, (elements_beyond, lanes_beyond))
 
     return DotPlan(
         instruction,

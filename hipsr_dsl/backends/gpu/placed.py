@@ -6,11 +6,11 @@ Such a program has the ops of the tile IR, on powers of two, and these:
 |---|---|
 | `exchange` x | The same tile in another layout, moved between registers and lanes by `steps`. |
 | `stage` x | Writes a tile to a new `Buffer`. With `once`, replicas do not write. |
-| `fetch` buffer, earlier? | Reads a buffer in the result's layout. Elements that it lacks come from `earlier`. With `on_demand`, the dot that follows reads as it goes. |
+| `fetch` buffer, earlier? | Reads a buffer in the result's layout. What it lacks comes from `earlier`. |
 | `gather` buffer, indices, earlier? | Likewise, at indices along `axis`. |
 | `fold` x... | Combines the elements that differ in `bits`, which no wave sets. |
-| `scan` x..., totals... | `bits` are scanned within a wave; `totals`, if any, are their `fold`, seen by all waves. |
-| `dot` a, b, acc | With a `plan` on tiles, or else on two buffers. |
+| `scan` x..., totals... | Scans `bits` within a wave, given their `fold` from all waves. |
+| `dot` a, b, acc | With a `plan` on tiles, or else on two buffers. It reads a `fetch` marked `on_demand`. |
 | `barrier` | For LDS, and with `memory` for global memory too. |
 """
 
