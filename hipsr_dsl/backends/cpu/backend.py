@@ -8,6 +8,7 @@ from hipsr_dsl.backends.cpu.in_place import update_in_place
 from hipsr_dsl.backends.cpu.kernel import write_kernel
 from hipsr_dsl.backends.cpu.orienting import orient
 from hipsr_dsl.backends.cpu.scratch import Scratch
+from hipsr_dsl.backends.cpu.staging import stage_operands
 from hipsr_dsl.backends.llvm import toolchain
 from hipsr_dsl.backends.output import Output
 from hipsr_dsl.ir.program import Program
@@ -27,6 +28,7 @@ _PLANNING = [
     storing.store_overwritten_loads,
     orient,
     update_in_place,
+    stage_operands,
 ]
 
 

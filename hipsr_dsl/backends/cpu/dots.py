@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import math
 
 from hipsr_dsl.backends.cpu.blocking import choose_blocking, split_evenly
 from hipsr_dsl.backends.cpu.evaluating import Evaluator
 from hipsr_dsl.backends.cpu.frame import Frame
-from hipsr_dsl.backends.cpu.points import inputs, whole
+from hipsr_dsl.backends.cpu.points import inputs
 from hipsr_dsl.backends.cpu.prefetching import NextTile
 from hipsr_dsl.backends.llvm import builder as llvm
 from hipsr_dsl.ir.program import Op
 
 _DEPTH_UNROLL = 4
-_MOST_PREFETCHES = 24  # Of one tile, for each block. More would only queue up.
 
 
-def emit_dot(frame: Frame, op: Op, next_tiles: list[NextTile]) -> None:
+def emit_dot(frame: Frame, op: Op, next_tiles: list[NextTile], iterations: llvm.Value) -> None:
+    """A deferred dot takes the operands of several `iterations`, the last of which are in the current slots."""
     code, shape = frame.code, op.result.shape
     blocking = choose_blocking(op.result.type, frame.target)
     *batch_shape, height, width = shape
@@ -26,11 +28,9 @@ def emit_dot(frame: Frame, op: Op, next_tiles: list[NextTile]) -> None:
 
     def emit_block(corner: list[llvm.Value], rows: int, columns: int) -> None:
         for tile in next_tiles:
-            share = -(-tile.lines // blocks)
-            for line in range(share if share <= _MOST_PREFETCHES else 0):
-                tile.fetch_line(code, code.add(code.mul(blocks_done.get(), share), line))
+            tile.fetch_share(code, blocks_done.get(), blocks)
         blocks_done.set(code.add(blocks_done.get(), 1))
-        _emit_block(frame, op, corner, rows, columns, blocking.lanes)
+        _emit_block(frame, op, corner, rows, columns, blocking.lanes, iterations)
 
     with frame.loops(shape, range(len(batch_shape))) as batch:
         for start, stop, rows in split_evenly(height, blocking.rows):
@@ -42,40 +42,51 @@ def emit_dot(frame: Frame, op: Op, next_tiles: list[NextTile]) -> None:
                     emit_block([*batch.values(), row, llvm.i64(whole_panels)], rows, width - whole_panels)
 
 
-def _emit_block(frame: Frame, op: Op, corner: list[llvm.Value], rows: int, columns: int, lanes: int) -> None:
-    code, (left, right, _) = frame.code, op.operands
+def _emit_block(
+    frame: Frame,
+    op: Op,
+    corner: list[llvm.Value],
+    rows: int,
+    columns: int,
+    lanes: int,
+    iterations: llvm.Value,
+) -> None:
+    code = frame.code
     *batch, top, first_column = corner
     row_indices = [code.add(top, row) for row in range(rows)]
     starts = range(0, columns, lanes)
 
-    cells = {}
-    for row in row_indices:
-        for start in starts:
-            indices = [*batch, row, code.add(first_column, start)]
-            in_tile = llvm.constant_vector("i1", [start + lane < columns for lane in range(lanes)])
-            evaluate = Evaluator(frame, dict(enumerate(indices)), len(corner) - 1, lanes, in_tile=in_tile)
-            cells[row, start] = (code.variable(evaluate.vector(*inputs(op)[2])), indices, in_tile)
+    def cell(row: llvm.Value, start: int) -> Evaluator:
+        counters = dict(enumerate([*batch, row, code.add(first_column, start)]))
+        in_tile = llvm.constant_vector("i1", [start + lane < columns for lane in range(lanes)])
+        return Evaluator(frame, counters, len(corner) - 1, lanes, in_tile=in_tile)
 
-    depth = left.shape[-1]
+    cells = [[cell(row, start) for start in starts] for row in row_indices]
+    totals = [[code.variable(each.vector(*inputs(op)[2])) for each in row] for row in cells]
+    with code.count(code.sub(llvm.i64(1), iterations), 1) as age:
+        earlier = dataclasses.replace(
+            frame, slots={tile: code.add(slot, age) for tile, slot in frame.slots.items()}
+        )
+        _accumulate(earlier, op, corner, totals)
+    for each, total in zip(itertools.chain(*cells), itertools.chain(*totals), strict=True):
+        frame.write(op.result, list(each.counters.values()), total.get(), each.in_tile)
+
+
+def _accumulate(frame: Frame, op: Op, corner: list[llvm.Value], totals: list[list[llvm.Variable]]) -> None:
+    code, (left, right, _) = frame.code, op.operands
+    *batch, top, first_column = corner
+    vector, depth = totals[0][0].type, left.shape[-1]
     unroll = math.gcd(depth, _DEPTH_UNROLL)
     panel = frame.address(right, [*batch, llvm.i64(0), first_column])
-    element = cells[top, 0][0].get().element
     with code.count(0, depth, unroll) as first:
         for k in (code.add(first, each) for each in range(unroll)):
-            line = code.offset(panel, element, code.mul(k, frame.buffers[right].panel))
-            vectors = [
-                code.load(llvm.vector_of(element, lanes), code.offset(line, element, start))
-                for start in starts
-            ]
-            for row in row_indices:
-                factor = Evaluator(frame, dict(enumerate([*batch, row, k])))(left, whole(left.shape))
-                factor = code.splat(factor, lanes)
-                for start, vector in zip(starts, vectors, strict=True):
-                    total = cells[row, start][0]
-                    total.set(_multiply_add(code, factor, vector, total.get()))
-
-    for total, indices, in_tile in cells.values():
-        frame.write(op.result, indices, total.get(), in_tile)
+            line = code.offset(panel, llvm.element_of(vector), code.mul(k, frame.buffers[right].panel))
+            vectors = [code.load(vector, code.offset(line, vector, each)) for each in range(len(totals[0]))]
+            for row, row_totals in enumerate(totals):
+                factor = Evaluator(frame, dict(enumerate([*batch, code.add(top, row), k])))(*inputs(op)[0])
+                factor = code.splat(factor, llvm.lanes_of(vector))
+                for values, total in zip(vectors, row_totals, strict=True):
+                    total.set(_multiply_add(code, factor, values, total.get()))
 
 
 def _multiply_add(code: llvm.Function, left: llvm.Value, right: llvm.Value, addend: llvm.Value) -> llvm.Value:

@@ -25,7 +25,9 @@ class Frame:
     grid: list[llvm.Value]
     repeats: llvm.Value  # Roughly how often the current block runs in the whole launch.
     program_ids: list[llvm.Value] = field(default_factory=list)
+    next_program_ids: list[llvm.Value] = field(default_factory=list)
     scalars: dict[Value, llvm.Value] = field(default_factory=dict)
+    slots: dict[Value, llvm.Value] = field(default_factory=dict)  # The current one, for each staged tile.
 
     def native_lanes(self, itemsize: int = 4) -> int:
         return self.target.vector_bytes // max(itemsize, 4)
@@ -64,6 +66,8 @@ class Frame:
     def address(self, tile: Value, indices: Sequence[llvm.Value]) -> llvm.Value:
         buffer = self.buffers[tile]
         start = self.code.offset(self.scratch, "i8", buffer.start)
+        if tile in self.slots:
+            start = self.code.offset(start, "i8", self.code.mul(self.slots[tile], buffer.size_bytes))
         return self.code.offset(start, held_as(tile), buffer.position(self.code, indices))
 
     def read(self, tile: Value, indices: Sequence[llvm.Value], lanes: int = 1) -> llvm.Value:

@@ -43,6 +43,10 @@ class Nest:
         return sum(value.type.is_float for value in self.values if value.op and value.op.is_elementwise)
 
     @property
+    def may_be_skipped(self) -> bool:
+        return "stage" in self.ops[0].attributes and self.ops[0].attributes["stage"].kept_slots > 0
+
+    @property
     def is_atomic(self) -> bool:
         return self.ops[0].name.startswith("atomic")
 
@@ -107,7 +111,7 @@ class Schedule:
     def _can_join(self, nest: Nest, addition: Nest) -> bool:
         if (nest.shape, nest.axis) != (addition.shape, addition.axis) or len(nest.ops) >= _MAX_FUSED:
             return False
-        if nest.is_atomic or addition.is_atomic:
+        if any(each.is_atomic or each.may_be_skipped for each in (nest, addition)):
             return False
         if any(
             self._aliasing.conflict(first, second) for first in nest.accesses for second in addition.accesses

@@ -7,13 +7,15 @@ from collections.abc import Sequence
 from hipsr_dsl.backends.cpu import memory
 from hipsr_dsl.backends.cpu.dots import emit_dot
 from hipsr_dsl.backends.cpu.evaluating import Evaluator
+from hipsr_dsl.backends.cpu.foresight import Repetition
 from hipsr_dsl.backends.cpu.frame import Frame
-from hipsr_dsl.backends.cpu.fusing import Nest, Schedule
+from hipsr_dsl.backends.cpu.fusing import Nest, Schedule, Step
 from hipsr_dsl.backends.cpu.nests import emit_nest
 from hipsr_dsl.backends.cpu.points import inputs
 from hipsr_dsl.backends.cpu.prefetching import Prefetcher
 from hipsr_dsl.backends.cpu.scans import emit_scan
 from hipsr_dsl.backends.cpu.scratch import Scratch
+from hipsr_dsl.backends.cpu.slots import Slots
 from hipsr_dsl.backends.cpu.streaming import finish_streams, streamable_bases
 from hipsr_dsl.backends.cpu.turns import emit_turn
 from hipsr_dsl.backends.llvm import builder as llvm
@@ -55,11 +57,12 @@ def write_kernel(
     for size in sizes:
         ids.append(code.variable(code.binary("urem", remaining, size)))
         remaining = code.binary("udiv", remaining, size)
+    writer = _Writer(frame, program, schedule)
     with code.count(first, last):
         frame.program_ids = [each.get() for each in ids]
-        next_ids = _next_program(frame)
-        _Writer(frame, schedule, Prefetcher(program, schedule), next_ids).block(program.body)
-        for variable, next_id in zip(ids, next_ids, strict=True):
+        frame.next_program_ids = _next_program(frame)
+        writer.program()
+        for variable, next_id in zip(ids, frame.next_program_ids, strict=True):
             variable.set(next_id)
     if streamable:
         finish_streams(code)
@@ -77,36 +80,53 @@ def _next_program(frame: Frame) -> list[llvm.Value]:
 
 
 class _Writer:
-    def __init__(
-        self, frame: Frame, schedule: Schedule, prefetcher: Prefetcher, next_ids: list[llvm.Value]
-    ) -> None:
-        self.frame, self.code, self.schedule = frame, frame.code, schedule
-        self.prefetcher, self.next_ids = prefetcher, next_ids
+    def __init__(self, frame: Frame, program: Program, schedule: Schedule) -> None:
+        self.frame, self.code, self.schedule, self.body = frame, frame.code, schedule, program.body
+        self.prefetcher = Prefetcher(program, schedule)
+        stages = [stage for op in program.body.walk() for stage in op.attributes.get("stages", ())]
+        self.slots = {stage: Slots(frame, stage, Repetition(program.body)) for stage in stages}
+        self.iteration = self.is_last_iteration = llvm.FALSE  # Of the innermost `for` loop.
+
+    def program(self) -> None:
+        for slots in self.slots.values():
+            slots.start_program()
+        self.block(self.body)
 
     def block(self, block: Block) -> None:
-        frame = self.frame
         for step in self.schedule.steps[block]:
-            next_tiles = self.prefetcher.next_tiles(frame, step, self.next_ids)
-            match step:
-                case Nest():
-                    emit_nest(frame, step, next_tiles)
-                case Op(name="dot"):
-                    emit_dot(frame, step, next_tiles)
-                case Op(name="scan"):
-                    emit_scan(frame, step)
-                case Op(name="turn"):
-                    emit_turn(frame, step)
-                case Op(name="for"):
-                    self.for_loop(step)
-                case Op(name="while"):
-                    self.while_loop(step)
-                case Op(name="if"):
-                    self.branches(step)
-                case Op(name="reinterpret" | "barrier"):
-                    pass
-                case _:
-                    if result := self.scalar(step):
-                        frame.scalars[step.result] = result
+            if (is_needed := self.is_needed(step)).known:
+                self.step(step)
+            else:
+                with self.code.when(is_needed):
+                    self.step(step)
+
+    def is_needed(self, step: Step) -> llvm.Value:
+        attributes = (step.ops[0] if isinstance(step, Nest) else step).attributes
+        if "batch" in attributes:
+            is_full = self.code.compare(
+                "eq", self.iterations_waiting(attributes["batch"]), attributes["batch"]
+            )
+            return self.code.binary("or", is_full, self.is_last_iteration)
+        return self.slots[attributes["stage"]].needs_packing if "stage" in attributes else llvm.TRUE
+
+    def iterations_waiting(self, batch: int) -> llvm.Value:
+        if batch == 1:
+            return llvm.i64(1)
+        return self.code.add(self.code.binary("urem", self.iteration, batch), 1)
+
+    def step(self, step: Step) -> None:
+        frame = self.frame
+        next_tiles = self.prefetcher.next_tiles(frame, step, self.is_needed)
+        if isinstance(step, Nest):
+            emit_nest(frame, step, next_tiles)
+        elif step.name == "dot":
+            emit_dot(frame, step, next_tiles, self.iterations_waiting(step.attributes.get("batch", 1)))
+        elif step.name in ("scan", "turn"):
+            {"scan": emit_scan, "turn": emit_turn}[step.name](frame, step)
+        elif step.blocks:
+            {"for": self.for_loop, "while": self.while_loop, "if": self.branches}[step.name](step)
+        elif step.name not in ("reinterpret", "barrier") and (result := self.scalar(step)):
+            frame.scalars[step.result] = result
 
     def scalar(self, op: Op) -> llvm.Value | None:
         frame, code = self.frame, self.code
@@ -138,20 +158,30 @@ class _Writer:
         return frame.elementwise(op, operands)
 
     def for_loop(self, op: Op) -> None:
-        body = op.blocks[0]
-        carried = _Carried(self.frame, op.results)
+        frame, code, body = self.frame, self.code, op.blocks[0]
+        start, stop, step = (frame.scalars[bound] for bound in op.operands[:3])
+        outer = frame.repeats, self.iteration, self.is_last_iteration
+        trips = code.add(code.binary("udiv", code.sub(code.sub(stop, start), 1), step), 1)
+        frame.repeats = code.mul(frame.repeats, code.resize(trips, "i64"))
+        carried, iterations = _Carried(frame, op.results), code.variable(llvm.i64(0))
         carried.assign(op.operands[3:])
-        start, stop, step = (self.frame.scalars[bound] for bound in op.operands[:3])
-        outer_repeats = self.frame.repeats
-        trips = self.code.add(self.code.binary("udiv", self.code.sub(self.code.sub(stop, start), 1), step), 1)
-        self.frame.repeats = self.code.mul(outer_repeats, self.code.resize(trips, "i64"))
-        with self.code.count(start, stop, step) as index:
-            self.frame.scalars[body.arguments[0]] = index
+        all_slots = [self.slots[stage] for stage in op.attributes["stages"]]
+        for slots in all_slots:
+            slots.start_loop()
+        with code.count(start, stop, step) as index:
+            frame.scalars[body.arguments[0]] = index
             carried.bind(body.arguments[1:])
+            self.iteration = iterations.get()
+            self.is_last_iteration = code.compare("sge", code.add(index, step), stop)
+            for slots in all_slots:
+                slots.start_iteration(self.iteration)
             self.block(body)
             carried.assign(body.yields)
-        self.frame.repeats = outer_repeats
+            iterations.set(code.add(self.iteration, 1))
+        for slots in all_slots:
+            slots.finish_loop(iterations.get())
         carried.bind(op.results)
+        frame.repeats, self.iteration, self.is_last_iteration = outer
 
     def while_loop(self, op: Op) -> None:
         before, after = op.blocks

@@ -32,7 +32,8 @@ class Buffer:
 
     @property
     def size_bytes(self) -> int:
-        return math.prod(self._extents) * self.type.itemsize
+        """An odd number of lines, so that equal tiles side by side do not compete for the same cache sets."""
+        return (-(-math.prod(self._extents) * self.type.itemsize // CACHE_LINE) | 1) * CACHE_LINE
 
     @property
     def _extents(self) -> list[int]:
@@ -66,7 +67,12 @@ class Scratch:
         self._clock = 0
         self._lives: dict[Value, list[int]] = {}  # For each owner: its first and last step.
         self._tiles: dict[Value, None] = {}
+        self._slots: dict[Value, int] = {}
         self._visit(program.body)
+        for stage in (stage for op in program.body.walk() for stage in op.attributes.get("stages", ())):
+            self._slots[stage.tile] = stage.slots
+            if stage.kept_slots:
+                self._lives[stage.tile] = [0, self._clock]
         self._starts: dict[Value, int] = {}
         self.size_bytes = self._place() + _SLACK
         if self.size_bytes > MAX_SCRATCH_BYTES:
@@ -98,6 +104,8 @@ class Scratch:
                 continue
             for value in [*(value for value, _ in reach(inputs(step))), *step.results]:
                 self._touch(value)
+            for stage in step.attributes.get("stages", ()):
+                self._touch(stage.tile)
             start = self._clock
             for nested in step.blocks:
                 if nested in self._schedule.steps:
@@ -111,11 +119,10 @@ class Scratch:
         """Put each tile in the first gap that fits. Returns the bytes used."""
         live: list[tuple[int, int, int]] = []  # Start, end, last step.
         total = 0
-        for owner, (first, last) in self._lives.items():
+        for owner, (first, last) in sorted(self._lives.items(), key=lambda item: item[1][0]):
             if first == last and owner.op and owner.op.name == "copy":
                 continue  # Only its own nest reads it, from registers.
-            size = _buffer(owner, 0).size_bytes
-            size += -size % CACHE_LINE
+            size = _buffer(owner, 0).size_bytes * self._slots.get(owner, 1)
             live = sorted(each for each in live if each[2] >= first)
             start = 0
             for taken, end, _ in live:
