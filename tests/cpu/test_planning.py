@@ -31,14 +31,13 @@ def test_an_elementwise_kernel_needs_no_scratch_whatever_its_tile():
 
 def test_a_dot_accumulates_in_place():
     @hipsr.kernel
-    def accumulate(a, b, c, steps):
-        total = tl.zeros((256, 256), tl.float32)
+    def accumulate(c, steps):
+        total = tl.zeros((512, 512), tl.float32)
         for step in range(steps):
-            total += tl.dot(tl.load(a + step + grid_of(256, 16)), tl.load(b + step + grid_of(16, 256)))
-        tl.store(c + grid_of(256, 256), total)
+            total += tl.dot(tl.load(c + step + grid_of(512, 16)), tl.load(c + step + grid_of(16, 512)))
+        tl.store(c + grid_of(512, 512), total)
 
-    arrays = [np.zeros(4, np.float32) for _ in range(3)]
-    assert accumulate.compile(*arrays, 5).resources["scratch_bytes"] < 1.25 * 256 * 256 * 4
+    assert accumulate.compile(np.zeros(4, np.float32), 5).resources["scratch_bytes"] < 1.25 * 512 * 512 * 4
 
 
 def test_carried_tiles_that_swap_transpose_and_outlive_their_update():

@@ -14,11 +14,11 @@ from hipsr_dsl.backends.cpu.prefetching import NextTile
 from hipsr_dsl.backends.llvm import builder as llvm
 from hipsr_dsl.ir.program import Op
 
-_DEPTH_UNROLL = 4
+_DEPTH_UNROLL = 8
 
 
 def emit_dot(frame: Frame, op: Op, next_tiles: list[NextTile], iterations: llvm.Value) -> None:
-    """A deferred dot takes the operands of several `iterations`, the last of which are in the current slots."""
+    """A deferred dot takes the operands of several `iterations`, ending with those in the current slots."""
     code, shape = frame.code, op.result.shape
     blocking = choose_blocking(op.result.type, frame.target)
     *batch_shape, height, width = shape
