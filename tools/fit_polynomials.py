@@ -1,6 +1,6 @@
 """Fits the math library's polynomials and writes `hipsr_dsl/language/elementary/tables.py`.
 
-Run it from the repository's root: `python tools/fit_polynomials.py && ruff format`. It prints each fit's error.
+Run it from the repository's root, as `python tools/fit_polynomials.py && ruff format`.
 """
 
 from __future__ import annotations

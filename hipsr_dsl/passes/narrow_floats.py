@@ -29,7 +29,7 @@ _F16_INSTRUCTIONS = {
 def promote_narrow_floats(
     module: mlir.ir.Module, target: Target, native_f16: bool = False, dot_operands: Collection[str] = ()
 ) -> None:
-    """`native_f16` keeps simple float16 arithmetic. `dot_operands` names the fp8 types that `dot` can take."""
+    """`native_f16` keeps simple float16 arithmetic. `dot_operands` names the fp8 types that `dot` takes."""
     for op in mlir.walk(module.operation):
         name = op.name
         if name == "vector.contract":

@@ -1,4 +1,4 @@
-"""Exponentials and hyperbolic functions. Each splits its argument into n ln 2 + r, with n whole and r small."""
+"""Exponentials and hyperbolic functions. Each splits its argument into n ln 2 + r, with r small."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""What the library's functions share: the bits of floats, polynomials, and sums and products without error."""
+"""What the math library shares: the bits of floats, polynomials, and sums and products without error."""
 
 from dataclasses import dataclass
 

@@ -103,7 +103,7 @@ def log10(x):
 
 @DeviceFunction
 def log1p_or_log_of_twice(small, x):
-    """log(1 + small), or log(2 x) where `x` is so large that the two agree and `small` may have overflowed."""
+    """log(1 + small), or log(2 x) where `x` is so large that they agree and `small` may overflow."""
     is_large = x > 2.0**30
     logarithm = log1p(tl.where(is_large, x, small))
     return tl.where(is_large, logarithm + (LOG_2 - 1.0 / x), logarithm)

@@ -1,4 +1,4 @@
-"""Trigonometric functions, and their inverses. Angles of any size are reduced by quarter turns, without loss."""
+"""Trigonometric functions and their inverses. Angles of any size are reduced without loss."""
 
 import math
 

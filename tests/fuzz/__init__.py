@@ -1,0 +1,1 @@
+"""Random kernels, run by the compiler and by NumPy. Start a campaign with `python -m tests.fuzz`."""

@@ -1,0 +1,99 @@
+"""Runs a campaign: `python -m tests.fuzz --count 10000`. It prints each kind of failure once, shrunk."""
+
+import argparse
+import collections
+import multiprocessing
+import os
+import re
+import sys
+import tempfile
+import traceback
+
+import hipsr_dsl as hipsr
+
+from .cases import difference
+from .generator import generate
+from .shrinking import shrink
+
+TIMEOUT_SECONDS = 120
+TOO_LARGE = "too large for the target"
+
+
+def serve(connection):
+    while True:
+        case, target, wanted = connection.recv()
+        try:
+            connection.send(difference(case, target, wanted))
+        except hipsr.OutOfResources:
+            connection.send(TOO_LARGE)
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            connection.send(f"{type(error).__name__} in {frame.name}: {error}")
+
+
+class Worker:
+    """Runs cases in another process, which wrong code may crash or hang."""
+
+    def __init__(self):
+        self.process = None
+
+    def failure(self, case, target, wanted):
+        if self.process is None:
+            self.connection, theirs = multiprocessing.Pipe()
+            self.process = multiprocessing.Process(target=serve, args=(theirs,), daemon=True)
+            self.process.start()
+            theirs.close()
+        self.connection.send((case, target, wanted))
+        try:
+            if self.connection.poll(TIMEOUT_SECONDS):
+                return self.connection.recv()
+        except (EOFError, ConnectionResetError):
+            self.process.join()
+        self.process.kill()
+        code, self.process = self.process.exitcode, None
+        return "hang" if code is None else f"crash {code}"
+
+
+def kind_of(failure):
+    return "wrong" if failure.startswith("wrong") else re.sub(r"\d+", "", failure.partition("\n")[0])[:60]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--count", type=int, default=1000)
+    parser.add_argument(
+        "--targets", nargs="+", default=["cpu", "gfx942", "gfx1100"], help="each runs every kernel"
+    )
+    parser.add_argument("--no-shrink", action="store_true")
+    options = parser.parse_args()
+    worker, seen, tally = Worker(), set(), collections.Counter()
+    for seed in range(options.first, options.first + options.count):
+        case, wanted = generate(seed)
+        for target in options.targets:
+            failure = worker.failure(case, target, wanted)
+            tally[target, {"": "right", TOO_LARGE: TOO_LARGE}.get(failure, "failed")] += 1
+            if failure in ("", TOO_LARGE):
+                continue
+            kind = kind_of(failure)
+            print(f"seed {seed} on {target}: {failure}", flush=True)
+            if not options.no_shrink and (kind == "wrong" or kind not in seen):
+                seen.add(kind)
+                report(worker, case, target, kind)
+        if (seed + 1 - options.first) % 100 == 0 or seed + 1 == options.first + options.count:
+            counts = ", ".join(
+                f"{target} {count} {outcome}" for (target, outcome), count in sorted(tally.items())
+            )
+            print(f"through seed {seed}: {counts}", flush=True)
+    return any(outcome == "failed" for _, outcome in tally)
+
+
+def report(worker, case, target, kind):
+    smallest = shrink(case, lambda smaller, wanted: kind_of(worker.failure(smaller, target, wanted)) == kind)
+    print(smallest, worker.failure(smallest, target, None), sep="\n", end="\n\n", flush=True)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["HIPSR_CACHE_DIR"] = cache
+        sys.exit(main())
