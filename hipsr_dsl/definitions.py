@@ -84,8 +84,9 @@ def _parse(text: str, line: int) -> ast.FunctionDef:
 
 
 def _compiles_to(tree: ast.FunctionDef, code: CodeType) -> bool:
-    module = ast.parse(f"def enclosing({', '.join(code.co_freevars)}): pass")
-    module.body[0].body = [tree]  # type: ignore[attr-defined]
+    own_name = "pass" if code.co_name in code.co_freevars else f"global {code.co_name}"  # It may recurse.
+    module = ast.parse(f"def enclosing({', '.join(code.co_freevars)}): {own_name}")
+    module.body[0].body.append(tree)  # type: ignore[attr-defined]
     try:
         compiled = compile(module, code.co_filename, "exec", dont_inherit=True)
     except SyntaxError:

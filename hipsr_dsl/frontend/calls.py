@@ -18,6 +18,7 @@ from hipsr_dsl.ir.locations import to_frames
 from hipsr_dsl.ir_builder.builder import Builder, current
 from hipsr_dsl.ir_builder.limits import MAX_CALL_DEPTH
 from hipsr_dsl.ir_builder.values import from_handle, to_tensor
+from hipsr_dsl.language.registry import is_builtin
 from hipsr_dsl.source import DeviceFunction
 from hipsr_dsl.targets import Target
 
@@ -25,24 +26,35 @@ from hipsr_dsl.targets import Target
 def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(function, BoundMethod):
         function, args = function.function, (function.owner, *args)
-    if not isinstance(function, DeviceFunction):
+    if helper := _unwrap_decorators(function):
+        return _inline(helper, _bind(helper.fn, args, kwargs))
+    try:
         return from_host(call_python(function, args, kwargs))
-    return inline(function, _bind(function, args, kwargs))
+    except TypeError:
+        if is_builtin(function):
+            _bind(function, args, kwargs)  # If the arguments are the trouble, this says so better.
+        raise
 
 
-def _bind(function: DeviceFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    signature = inspect.signature(function.fn)
+def _unwrap_decorators(function: Any) -> DeviceFunction | None:
+    """`autotune` and `heuristics` concern launches, so a call goes to the function inside."""
+    while function is not None and not isinstance(function, DeviceFunction):
+        function = getattr(function, "fn", None)
+    return function
+
+
+def _bind(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    signature = inspect.signature(function)
     try:
         bound = signature.bind(*args, **kwargs)
     except TypeError as error:
-        name = function.fn.__name__
         fix = f"Its parameters are ({', '.join(signature.parameters)})."
-        raise CompileError(f"`{name}` cannot be called like this: {error}", fix) from None
+        raise CompileError(f"`{function.__name__}` cannot be called like this: {error}", fix) from None
     bound.apply_defaults()
     return {name: from_host(value) for name, value in bound.arguments.items()}
 
 
-def inline(function: DeviceFunction, arguments: dict[str, Any]) -> Any:
+def _inline(function: DeviceFunction, arguments: dict[str, Any]) -> Any:
     builder = current()
     if builder.call_depth >= MAX_CALL_DEPTH:
         raise CompileError(

@@ -21,6 +21,7 @@ from hipsr_dsl.language.registry import METHODS
 from hipsr_dsl.source import DeviceFunction
 
 _TENSOR_PROPERTIES = ("dtype", "shape", "type", "numel")
+_TENSORS_ARE_POINTERS = "A tensor arrives as a pointer to its start. Pass its sizes and strides as arguments."
 _ADVICE = {
     ast.Lambda: ("a lambda", "Define a @hipsr.kernel function outside the kernel."),
     ast.FunctionDef: ("a nested function", "Define it outside the kernel, with @hipsr.kernel."),
@@ -184,9 +185,18 @@ class Evaluator(Scope):
             return indexing.subscript(to_tensor(owner), key)
         if isinstance(owner, tuple) and not isinstance(key, slice):
             key = static_int(key, "a tuple's index")
+            if not -len(owner) <= key < len(owner):
+                raise self._outside_tuple(node.value, owner, key)
         if hasattr(owner, "__dlpack__"):
             raise CompileError("a kernel cannot index an array that it captures", "Pass it as an argument.")
         return from_host(owner[static(key)])
+
+    def _outside_tuple(self, node: ast.expr, items: tuple[Any, ...], index: int) -> CompileError:
+        if not (isinstance(node, ast.Attribute) and node.attr == "shape"):
+            return CompileError(f"there is no item {index} in {describe(items)}")
+        owner = self.evaluate(node.value)
+        fix = _TENSORS_ARE_POINTERS if isinstance(owner, Pointer) else ""
+        return CompileError(f"there is no axis {index} in {describe(owner)}", fix)
 
     def _evaluate_Attribute(self, node: ast.Attribute) -> Any:
         return get_attribute(self.evaluate(node.value), node.attr)
@@ -233,7 +243,8 @@ def get_attribute(owner: Any, name: str) -> Any:
     if name == "value":  # Compile-time values are held without their constexpr wrappers.
         return owner
     what = f"the module {owner.__name__}" if isinstance(owner, types.ModuleType) else describe(owner)
-    raise CompileError(f"{what} has no attribute `{name}`", suggest(name, dir(owner)))
+    fix = "A list in a kernel is a tuple. Grow it with items = items + [item]." if name == "append" else ""
+    raise CompileError(f"{what} has no attribute `{name}`", fix or suggest(name, dir(owner)))
 
 
 def _tensor_attribute(x: tensor, name: str) -> Any:
@@ -245,7 +256,7 @@ def _tensor_attribute(x: tensor, name: str) -> Any:
         return BoundMethod(METHODS[name], x)
     fix = suggest(name, [*METHODS, *_TENSOR_PROPERTIES])
     if isinstance(x, Pointer) and name in ("stride", "strides", "size"):
-        fix = "A tensor arrives as a pointer to its first element. Pass its sizes and strides as arguments."
+        fix = _TENSORS_ARE_POINTERS
     elif name in ("astype", "float", "half", "int", "long"):
         fix = "Convert with .to(), as in x.to(tl.float32)."
     raise CompileError(f"{describe(x)} has no attribute `{name}`", fix)

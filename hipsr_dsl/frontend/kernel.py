@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from hipsr_dsl.errors import CompileError
-from hipsr_dsl.frontend.calls import building, inline
-from hipsr_dsl.frontend.host_calls import holds_tensor
+from hipsr_dsl.frontend.calls import building
 from hipsr_dsl.frontend.scope import Source, from_host
+from hipsr_dsl.frontend.statements import FunctionCompiler
 from hipsr_dsl.ir import mlir
 from hipsr_dsl.ir_builder.builder import Draft, current
 from hipsr_dsl.ir_builder.dot import fold_sums_into_accumulators
@@ -58,12 +58,8 @@ def build_module(function: DeviceFunction, signature: Signature, target: Target)
                 builder.place = source.place(nodes[name])
                 arguments[name] = _receive(name, spec, _declared_role(function, name), body, parameters)
             builder.place = None
-            result = inline(function, arguments)
+            FunctionCompiler(function, arguments, is_launched=True).compile()
             builder.place = source.place(function.tree)
-            if holds_tensor(result):
-                raise CompileError(
-                    "a launched kernel cannot return a value", "Write it to a tensor with tl.store."
-                )
             builder.create("hipsr.compute_yield")
         _wrap(source.name, body, parameters)
         if builder.has_dot:

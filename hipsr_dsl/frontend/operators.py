@@ -11,6 +11,7 @@ from typing import Any
 from hipsr_dsl import language
 from hipsr_dsl.errors import CompileError
 from hipsr_dsl.ir_builder import arithmetic, operators
+from hipsr_dsl.ir_builder.limits import MAX_TILE_ELEMENTS
 from hipsr_dsl.ir_builder.values import static, tensor, to_numeric
 from hipsr_dsl.language.elementwise import logical_or
 
@@ -39,7 +40,16 @@ def _shift_left(value: Any, amount: Any) -> Any:
 
 def _refuse_huge(bits: Any) -> None:
     if isinstance(bits, int) and bits > 1 << 16:
-        raise CompileError(f"this integer would have more than {bits:,} bits")
+        raise CompileError(f"this integer would have more than {bits:,} bits", "Compute it as a float.")
+
+
+def _multiply(left: Any, right: Any) -> Any:
+    for items, count in ((left, right), (right, left)):
+        if isinstance(items, tuple | str) and len(items) * count > MAX_TILE_ELEMENTS:
+            raise CompileError(
+                f"this would have more than {MAX_TILE_ELEMENTS:,} items", "Keep data in tiles."
+            )
+    return left * right
 
 
 def _comparison(relation: str) -> tuple[Rule, Rule]:
@@ -54,7 +64,7 @@ def _always(rule: Rule) -> tuple[Rule, Rule]:
 _RULES: dict[type, tuple[Rule, Rule]] = {
     ast.Add: (operator.add, operators.add),
     ast.Sub: (operator.sub, operators.subtract),
-    ast.Mult: (operator.mul, arithmetic.multiply),
+    ast.Mult: (_multiply, arithmetic.multiply),
     ast.Div: (operator.truediv, arithmetic.divide),
     ast.FloorDiv: (operator.floordiv, arithmetic.floor_divide),
     ast.Mod: (operator.mod, arithmetic.remainder),

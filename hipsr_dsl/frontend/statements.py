@@ -15,6 +15,7 @@ from hipsr_dsl import language
 from hipsr_dsl.errors import CompileError
 from hipsr_dsl.frontend import operators
 from hipsr_dsl.frontend.expressions import Evaluator, unsupported
+from hipsr_dsl.frontend.host_calls import holds_tensor
 from hipsr_dsl.frontend.liveness import Names
 from hipsr_dsl.ir_builder import arithmetic, control
 from hipsr_dsl.ir_builder.control import Variables
@@ -33,10 +34,11 @@ _COUNTER = ".counter"
 
 
 class FunctionCompiler(Evaluator):
-    def __init__(self, function: DeviceFunction, arguments: Variables) -> None:
+    def __init__(self, function: DeviceFunction, arguments: Variables, is_launched: bool = False) -> None:
         super().__init__(
             function, {**arguments, SKIPPING: False, BROKE: False, RETURNED: False, RESULT: DEAD}
         )
+        self.is_launched = is_launched
         self.liveness = self.source.liveness
         self.live_at_exit: Names = frozenset()  # After a `break` or `continue` here.
         self.assigned_at: dict[str, ast.expr] = {}
@@ -121,6 +123,10 @@ class FunctionCompiler(Evaluator):
 
     def _run_Return(self, node: ast.Return) -> None:
         self.variables[RESULT] = self.evaluate(node.value) if node.value else None
+        if self.is_launched and holds_tensor(self.variables[RESULT]):
+            raise CompileError(
+                "a launched kernel cannot return a value", "Write it to a tensor with tl.store."
+            )
         self.variables.update({SKIPPING: True, BROKE: True, RETURNED: True})
 
     def _run_Break(self, node: ast.Break) -> None:

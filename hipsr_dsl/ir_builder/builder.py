@@ -126,7 +126,7 @@ class Draft:
 
     def __init__(self, argument_types: Sequence[mlir.ir.Type] = ()) -> None:
         self._builder = builder = current()
-        if builder.nesting >= MAX_NESTING:
+        if builder.nesting > MAX_NESTING:  # The body itself is one level.
             raise CompileError(
                 f"branches and loops are nested more than {MAX_NESTING} deep",
                 "Flatten them, or choose between values with tl.where.",

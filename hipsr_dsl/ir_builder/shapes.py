@@ -27,7 +27,11 @@ def to_shape(sizes: Any) -> Shape:
 def to_axis(axis: Any, rank: int) -> int:
     axis = static_int(axis, "an axis")
     if not -rank <= axis < rank:
-        raise CompileError(f"there is no axis {axis} in {f'a tile of rank {rank}' if rank else 'a scalar'}")
+        if not rank:
+            raise CompileError(f"there is no axis {axis} in a scalar")
+        raise CompileError(
+            f"there is no axis {axis} in a tile of rank {rank}", f"Its axes run from {-rank} to {rank - 1}."
+        )
     return axis % rank
 
 

@@ -28,7 +28,10 @@ def cast(input: Any, dtype: Any, fp_downcast_rounding: str | None = None, bitcas
         if isinstance(x, Pointer):
             return pointers.reinterpret(x, to.element_ty)
         if not x.dtype.is_int():
-            raise CompileError(f"{describe(x)} cannot become a pointer")
+            raise CompileError(
+                f"{describe(x)} cannot become a pointer",
+                "For the type pointed to, write pointer.dtype.element_ty.",
+            )
         return pointers.from_integer(x, to.element_ty)
     to = casts.to_dtype(to)
     if isinstance(x, Pointer) and to.is_int():

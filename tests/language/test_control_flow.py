@@ -1,0 +1,214 @@
+import itertools
+
+import numpy as np
+import pytest
+from language.tile_checks import check, f32, i32
+
+import hipsr_dsl as hipsr
+import hipsr_dsl.language as tl
+
+
+def run_each(function, cases, dtype=np.int32):
+    """`function(a, b, c)` for each case, as one program each. Its Python function is the reference."""
+
+    @hipsr.kernel
+    def each(arguments, results):
+        at = arguments + 3 * tl.program_id(0)
+        tl.store(results + tl.program_id(0), function(tl.load(at), tl.load(at + 1), tl.load(at + 2)))
+
+    results = np.full(len(cases), -99, np.int64)
+    each[(len(cases),)](np.array(cases, dtype), results)
+    return results.tolist()
+
+
+@hipsr.kernel
+def trace_range(start, stop, step):
+    trace = tl.full([], 0, tl.int64)
+    for i in range(start, stop, step):
+        trace = trace * 31 + i.to(tl.int64) % 1000 + 1
+    return trace
+
+
+def traced(indices):
+    trace = 0
+    for i in indices:
+        signed = i - 2**64 if i >= 2**63 else i
+        trace = trace * 31 + abs(signed) % 1000 * (-1 if signed < 0 else 1) + 1
+    return trace
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.uint32, np.int64, np.uint64])
+def test_a_range_is_pythons_even_at_the_ends_of_its_type(target, dtype):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    cases = [(2, 23, 6), (2, 23, 0), (5, 5, 1), (9, 2, 3), (high - 9, high, 4), (low, high, high // 2)]
+    if low < 0:
+        cases += [(23, 2, -6), (2, 23, -6), (low + 5, low, -3), (high, low, low), (23, 2, 0)]
+
+    assert run_each(trace_range, cases, dtype) == [traced(range(*case) if case[2] else ()) for case in cases]
+
+
+def test_a_constant_step_does_not_overflow_either(target):
+    @hipsr.kernel
+    def count(start, stop, _):
+        trips = 0
+        for _ in range(start, stop, 4):
+            trips += 1
+        for _ in range(-start, -stop, -3):
+            trips += 10
+        for _ in range(2**31 - 10, 2**31 - 1, 4):
+            trips += 100
+        return trips
+
+    assert run_each(count, [(2**31 - 10, 2**31 - 1, 0), (0, 0, 0), (3, 4, 0)]) == [333, 300, 311]
+
+
+@hipsr.kernel
+def break_and_continue(a, b, c):
+    total = 0
+    for i in range(50):
+        if i % 3 == 0:
+            continue
+        if i > 7:
+            break
+        total += i
+    for i in range(a):
+        for j in range(b):
+            if j == c:
+                break
+            if (i + j) % 2:
+                total += 100
+                continue
+            total += 1000
+        total += 1
+    return total
+
+
+@hipsr.kernel
+def return_from_loops(a, b, c):
+    if a == 0:
+        return -1
+    for i in range(a):
+        j = 0
+        while True:
+            if i * j == c + 1:
+                return 10 * i + j
+            j += 1
+            if j > b:
+                break
+    if b > 2:
+        if c > 2:
+            return -2
+        a += 7
+    return a * 100
+
+
+@hipsr.kernel
+def exits_from_unrolled_loops(a, b, c):
+    total = 0
+    for i in (0, 1, 2, 3):
+        if i == a:
+            continue
+        extra = i + 1
+        if i > 0:
+            if i == b:
+                break
+            if i == c:
+                return -total
+        total = total * 10 + extra
+    return total
+
+
+@hipsr.kernel
+def branches(a, b, c):
+    if a > b:
+        a, b = b, a
+        label = 1
+    elif a == b:
+        label = 2
+    else:
+        label = 3 if c else 4
+    i = -1
+    for i in range(b):  # noqa: B007
+        a, c = c, a + c
+    while a < 9 and b:
+        a += b
+    return ((a * 10 + label) * 10 + i) * 100 + c
+
+
+@pytest.mark.parametrize(
+    "function", [break_and_continue, return_from_loops, exits_from_unrolled_loops, branches]
+)
+def test_control_flow_agrees_with_python(target, function):
+    cases = list(itertools.product([0, 1, 2, 4], repeat=3))
+
+    assert run_each(function, cases) == [function.fn(*case) for case in cases]
+
+
+def test_a_program_that_returns_early_stores_nothing_more(target):
+    @hipsr.kernel
+    def mark(out, n, GUARD: tl.constexpr):
+        i = tl.program_id(0)
+        if GUARD:  # noqa: SIM102
+            if i >= n:
+                return
+        tl.store(out + i, 1)
+        if i == 1:
+            return
+        i = i.to(tl.int64)
+        tl.store(out + i, 2)
+
+    out = np.zeros(5, np.int32)
+    mark[(5,)](out, 3, True)
+
+    assert out.tolist() == [2, 1, 2, 0, 0]
+
+
+def test_tiles_and_tuples_pass_through_branches_and_loops(target):
+    @hipsr.kernel
+    def flow(x, n):
+        state = (x, (n, None))
+        for i in range(n):
+            tile, (count, nothing) = state
+            if i % 2 == 0:
+                tile = tile * 2
+            state = (tile, (count + i, nothing))
+        scratch = 0.0
+        for _ in range(n):
+            scratch = x + 1  # It is not read again, so its type is free to change.
+            x = scratch
+        return state[0], state[1][0], x, x if n > 5 else 0
+
+    x = f32([1, 2, 3])
+    check(flow, [x, i32(3)], [x * 4, i32(6), x + 3, x * 0])
+
+
+def test_only_the_taken_side_of_a_static_branch_is_compiled(target):
+    @hipsr.kernel
+    def scale(x, factor=None, MODE: tl.constexpr = "plain"):
+        if factor is not None and MODE == "plain":
+            return x * factor
+        if MODE in ("other", "unknown"):
+            return undefined(x)  # noqa: F821
+        return x
+
+    @hipsr.kernel
+    def calls(x):
+        return scale(x), scale(x, 3), scale(factor=x, x=x)
+
+    x = i32([1, 2])
+    check(calls, [x], [x, 3 * x, x * x])
+
+
+def test_an_argument_equal_to_one_still_acts_as_a_variable(target):
+    @hipsr.kernel
+    def count_down(out, n):
+        steps = n.to(tl.int64)
+        while n > -2:
+            n -= 1
+            steps += 1
+        tl.store(out, steps)
+
+    out = np.zeros(1, np.int64)
+    count_down[(1,)](out, 1)
+
+    assert out[0] == 4

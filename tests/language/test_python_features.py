@@ -1,0 +1,148 @@
+from __future__ import annotations
+
+import enum
+import math
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from language.tile_checks import check, f32, i32
+
+import hipsr_dsl as hipsr
+import hipsr_dsl.language as tl
+
+PLAIN, WRAPPED, SIZES = 3, tl.constexpr(4), [2, np.int64(3)]
+
+
+class Mode(enum.Enum):
+    ADD = 1
+    SCALE = 2
+
+
+class Affine(NamedTuple):
+    scale: object
+    shift: object
+
+
+@tl.constexpr_function
+def halved(n):
+    return n // 2
+
+
+@hipsr.kernel
+def power(x, n: tl.constexpr):
+    return 1 if n == 0 else x * power(x, n - 1)
+
+
+@hipsr.kernel
+def total(first, *rest):
+    for each in rest:
+        first += each
+    return first
+
+
+def test_globals_closures_and_compile_time_calls(target):
+    captured = 0.5
+
+    @hipsr.kernel
+    def read(x):
+        size: tl.constexpr = hipsr.next_power_of_2(max(PLAIN, len(SIZES)))
+        return (
+            *(x * PLAIN + WRAPPED + WRAPPED.value, x * captured, tl.zeros(SIZES, x.dtype), x * math.sqrt(4)),
+            *(tl.arange(0, halved(size)), x + (Mode(2) is Mode.SCALE), float("-inf"), power(x, 3)),
+        )
+
+    x = f32([1, 2])
+    expected = [x * 3 + 8, x / 2, np.zeros((2, 3), np.float32), x * 2, i32([0, 1]), x + 1, f32(-np.inf), x**3]
+    check(read, [x], expected)
+
+
+def test_tuples(target):
+    @hipsr.kernel
+    def arrange(x):
+        first, *middle, last = [x * i for i in range(1, 6) if i != 3]
+        items = middle + [last]
+        items[0] += 100
+        line = Affine(shift=x, scale=2)
+        products = [a * b for a, b in zip(items, reversed(items), strict=True)]
+        return first, total(*items), line.scale * line.shift, products[-1], items[1:][0], len(x.shape)
+
+    x = i32([1, 2])
+    check(arrange, [x], [x, 11 * x + 100, 2 * x, 5 * x * (2 * x + 100), 4 * x, i32(1)])
+
+
+def test_tuples_as_arguments(target):
+    @hipsr.kernel
+    def transform(pair, line):
+        tl.store(pair[1], tl.load(pair[0]) * line.scale + tl.load(line.shift))
+
+    x, y = f32([3]), f32([0])
+    compiled = transform[(1,)]((x, y), Affine(2.0, f32([1])))
+
+    assert (y[0], compiled.outs) == (7, ["pair.1"])
+
+
+def test_types_answer_questions():
+    @hipsr.kernel
+    def ask(p):
+        tile = tl.load(p + tl.arange(0, 4)[:, None])
+        assert p.dtype.is_ptr() and not p.dtype.is_floating() and p.type.element_ty == tl.float16
+        assert tile.dtype.is_fp16() and tile.type.get_block_shapes() == [4, 1] and tile.numel == 4
+        assert tl.core.get_int_dtype(tile.dtype.primitive_bitwidth, signed=True) is tl.int16
+        assert isinstance(tile, tl.tensor) and isinstance(tile.shape[0], tl.constexpr)
+        assert p.dtype == tl.pointer_type(tl.float16) and tl.target_info.is_hip()
+
+    assert ask.compile(np.zeros(4, np.float16), target="gfx942").ins == ["p"]
+    with pytest.raises(hipsr.CompileError, match="is_hip"):
+        ask.compile(np.zeros(4, np.float16), target="cpu")
+
+
+def test_static_print_shows_types(capsys):
+    @hipsr.kernel
+    def show(N: tl.constexpr):
+        tl.static_print(f"{N:03d}", tl.arange(0, N))
+
+    show.compile(5)
+
+    assert capsys.readouterr().out == "005 int32[5]\n"
+
+
+def test_a_constexpr_acts_as_its_value_on_the_host():
+    assert (WRAPPED + 1 == 5, 9 // WRAPPED == 2, "abcde"[WRAPPED], bool(tl.constexpr(0))) == (
+        True,
+        True,
+        "e",
+        False,
+    )
+
+
+def test_roles_are_inferred_or_declared():
+    @hipsr.kernel
+    def roles(read, written, both, unused, n, spare: hipsr.Out, counter, chosen):
+        tl.store(written, tl.load(read) + tl.load(both))
+        tl.store(both if n > 2 else chosen, 1.0)
+        tl.atomic_add(counter, 1)
+
+    x = [f32([0]) for _ in range(7)]
+    compiled = roles.compile(*x[:4], 3, *x[4:])
+
+    assert compiled.ins == ["read", "unused", "n"]
+    assert compiled.outs == ["written", "both", "spare", "counter", "chosen"]
+    assert compiled.asm["hipsr"].count("tile.inout") == 2
+
+
+def test_the_ir_is_folded_as_it_is_built():
+    @hipsr.kernel
+    def tidy(x, n, stride):
+        i = tl.arange(0, 16)
+        at = x + (i[:, None] * stride + 0) % n + i[None, :] // 4
+        a = tl.load(at, mask=(i < n) & True)
+        total = tl.zeros([16, 16], tl.float32)
+        for _ in range(0, n, 16):
+            total += tl.dot(a, a)
+        tl.store(at, total)
+
+    text = tidy.compile(f32([0] * 32), 32, 1).asm["hipsr"]
+
+    assert "scf.for" in text
+    assert [op for op in ("muli", "andi", "select", "addf") if f"arith.{op}" in text] == []
