@@ -55,6 +55,7 @@ _AMD_FAMILIES = [  # Family, wave size, KiB of LDS, processors.
     ("rdna3", 32, 64, "gfx1100 gfx1101 gfx1102 gfx1103 gfx1150 gfx1151 gfx1152 gfx1153"),
     ("rdna4", 32, 64, "gfx1200 gfx1201"),
 ]
+_NVIDIA_SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227}
 _NAMED: list[Target] = [
     CpuTarget("x86-64-v3", "x86_64", _AVX2),
     CpuTarget("x86-64-v4", "x86_64", _AVX512),
@@ -64,6 +65,7 @@ _NAMED: list[Target] = [
         for family, wave_size, lds_kib, names in _AMD_FAMILIES
         for name in names.split()
     ),
+    *(GpuTarget(name, "nvidia", name, 32, kib * 1024) for name, kib in _NVIDIA_SHARED_KIB.items()),
 ]
 TARGETS = {target.name: target for target in _NAMED}
 

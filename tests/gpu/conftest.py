@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-FAMILIES = ["gfx942", "gfx1100", "gfx1201", "gfx90a", "gfx950"]
+FAMILIES = ["gfx942", "gfx1100", "gfx1201", "sm_90", "gfx90a", "gfx950"]
 
 
-@pytest.fixture(params=FAMILIES[:3])
+@pytest.fixture(params=FAMILIES[:4])
 def gpu(request, monkeypatch):
-    """Runs a test on the simulator for CDNA, RDNA3 and RDNA4."""
+    """Runs a test on the simulator for CDNA, RDNA3, RDNA4 and NVIDIA."""
     monkeypatch.setenv("HIPSR_TARGET", request.param)
     return request.param
 

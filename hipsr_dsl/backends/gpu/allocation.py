@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from hipsr_dsl.backends.gpu.coalescing import VECTOR_BYTES
-from hipsr_dsl.backends.gpu.placed import Buffer
+from hipsr_dsl.backends.gpu.placed import Buffer, Slot
 from hipsr_dsl.errors import OutOfResources
 from hipsr_dsl.ir.program import Block, Program
 from hipsr_dsl.targets import GpuTarget
@@ -34,7 +34,19 @@ def allocate_lds(program: Program, target: GpuTarget) -> int:
         for buffer in group:
             buffer.offset = offset
             offset += _bytes([buffer])
+    return _allocate_rings(program, total)
+
+
+def _allocate_rings(program: Program, total: int) -> int:
+    slots = [value for op in program.body.walk() for value in op.results if isinstance(value, Slot)]
+    for slot in sorted(slots, key=lambda slot: slot.ring is not None):
+        slot.offset = slot.ring.offset if slot.ring else total
+        total += slot.count * slot.bytes
     return total
+
+
+def room_for_rings(program: Program, target: GpuTarget) -> int:
+    return target.lds_bytes - max(allocate_lds(program, target), _SHARED_BYTES)
 
 
 def _bytes(group: list[Buffer]) -> int:
@@ -48,9 +60,9 @@ def _groups(block: Block) -> Iterator[tuple[Block, list[Buffer]]]:
     for op in block.ops:
         for nested in op.blocks:
             yield from _groups(nested)
-        written = [result for result in op.results if isinstance(result, Buffer)]
+        written = [result for result in op.results if type(result) is Buffer]
         group += written
-        unread += len(written) - sum(isinstance(operand, Buffer) for operand in op.operands)
+        unread += len(written) - sum(type(operand) is Buffer for operand in op.operands)
         if group and not unread:
             yield block, group
             group = []

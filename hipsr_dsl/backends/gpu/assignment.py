@@ -90,7 +90,8 @@ class Assignment:
                 a, b, _ = op.operands
                 self._by_rows |= op.result in self._staged
                 self._staged.update((a, b))
-                self._wanted_axis.update({a: len(a.shape) - 1, b: len(b.shape) - 2})
+                if not (self._vendor.reads_matrices and a.type.bits >= 16):
+                    self._wanted_axis.update({a: len(a.shape) - 1, b: len(b.shape) - 2})
             elif op.name == "store" and (axis := self.coalescing.contiguous_axis(op)) is not None:
                 self._wanted_axis.setdefault(op.operands[3], axis)
             elif op.name == "broadcast" and op.result.type.size > op.operands[0].type.size:
@@ -169,7 +170,9 @@ class Assignment:
             return fma_layout(op.result.shape, self._group)
         left = self.homes.get(op.operands[0])
         chained = left.layout if left and left.strength == Strength.MATRIX else None
-        self.plans[op] = plan_dot(op, instruction, self._group, self._by_rows, chained)
+        self.plans[op] = plan_dot(
+            op, instruction, self._group, self._by_rows, chained, self._vendor.reads_matrices
+        )
         return self.plans[op].d.layout
 
     def _trace_loads(self, op: Op) -> None:

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from hipsr_dsl.backends.gpu.lane_moves import plan_moves
 from hipsr_dsl.backends.gpu.layout import Layout, axis_bits, bits_in, log2, span
 from hipsr_dsl.backends.gpu.matrix import DotPlan
+from hipsr_dsl.backends.gpu.matrix_reads import MatrixRead, plan_matrix_read
 from hipsr_dsl.backends.gpu.placed import Buffer, Placed, append, layout_of
 from hipsr_dsl.backends.gpu.swizzle import Swizzle, choose_swizzle, row_major
+from hipsr_dsl.backends.gpu.vendor import Vendor
 from hipsr_dsl.ir.program import Block, Op, Type, Value
 
 _MODEST_BYTES = 16 * 1024  # A larger buffer would limit how many workgroups share a compute unit.
@@ -19,16 +21,19 @@ _MODEST_BYTES = 16 * 1024  # A larger buffer would limit how many workgroups sha
 class Converter:
     block: Block
     user: Op
-    lds_bytes: int
+    vendor: Vendor
 
     def convert(self, wanted: Sequence[tuple[Placed, Layout]], plan: DotPlan | None = None) -> list[Placed]:
         """All tiles are written before any is read, so that one barrier serves them."""
         results: dict[int, Placed] = {}
         buffers: dict[int, Buffer] = {}
+        reads: dict[int, MatrixRead] = {}
         for i, (tile, layout) in enumerate(wanted):
             itemsize = tile.type.itemsize
             if (steps := plan_moves(tile.layout, layout)) is not None:
                 results[i] = self._add("exchange", [tile], tile.type, layout, steps=steps) if steps else tile
+            elif plan and self.vendor.reads_matrices and (read := plan_matrix_read(tile, layout, plan)):
+                reads[i], buffers[i] = read, self._stage(tile, read.swizzle)
             elif plan and layout != plan.d.layout:  # A dot's operands are staged whole, with k innermost.
                 k_bits = axis_bits(layout.shape, len(layout.shape) - (1 if layout == plan.a.layout else 2))
                 order = tuple(bit for bit in k_bits if bit & layout.register_mask)
@@ -38,7 +43,7 @@ class Converter:
             else:
                 results[i] = self._convert_in_parts(tile, layout)
         for i, buffer in buffers.items():
-            results[i] = self._add("fetch", [buffer], buffer.type, wanted[i][1])
+            results[i] = self._add("fetch", [buffer], buffer.type, wanted[i][1], matrices=reads.get(i))
         for i, (tile, _) in enumerate(wanted):
             results[i].facts = tile.facts
         return [results[i] for i in range(len(wanted))]
@@ -48,12 +53,16 @@ class Converter:
         free = bits_in(tile.layout.register_mask & layout.register_mask)[::-1]
         fixed = sum(free[: self._excess_bits(tile, _MODEST_BYTES)])
         others = sorted(bits_in(tile.type.size - 1 - fixed), key=lambda bit: (bit in layout.threads, -bit))
-        fixed += sum(others[: max(0, self._excess_bits(tile, self.lds_bytes) - fixed.bit_count())])
+        fixed += sum(
+            others[: max(0, self._excess_bits(tile, self.vendor.target.lds_bytes) - fixed.bit_count())]
+        )
         swizzle = choose_swizzle(tile.layout, layout, tile.type.itemsize, fixed)
         return self._read_in_parts("fetch", tile, swizzle, fixed, [], layout)
 
     def gather(self, tile: Value, indices: Value, axis: int) -> Placed:
-        fixed = sum(bits_in(tile.type.size - 1)[::-1][: self._excess_bits(tile, self.lds_bytes)])
+        fixed = sum(
+            bits_in(tile.type.size - 1)[::-1][: self._excess_bits(tile, self.vendor.target.lds_bytes)]
+        )
         swizzle = row_major(tile.type.size, fixed)
         return self._read_in_parts("gather", tile, swizzle, fixed, [indices], layout_of(indices), axis=axis)
 

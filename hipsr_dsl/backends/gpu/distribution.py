@@ -58,7 +58,7 @@ class _Builder:
             (value, layout) for value, layout in dict.fromkeys(wanted) if layout not in self.copies[value]
         ]
         for block in dict.fromkeys(self.blocks[value] for value, _ in missing):
-            converter = Converter(block, user, self.vendor.target.lds_bytes)
+            converter = Converter(block, user, self.vendor)
             batch = [(value, layout) for value, layout in missing if self.blocks[value] is block]
             sources = [(next(iter(self.copies[value].values())), layout) for value, layout in batch]
             plan = self.assignment.plans.get(user)
@@ -100,7 +100,7 @@ class _Builder:
         block.ops.append(made)
 
     def build(self, op: Op, operands: list[Value], layout: Layout, block: Block) -> list[Placed]:
-        converter = Converter(block, op, self.vendor.target.lds_bytes)
+        converter = Converter(block, op, self.vendor)
         attributes = dict(op.attributes)
         if op.name == "reduce":
             return _reduce(op, operands, layout, converter)

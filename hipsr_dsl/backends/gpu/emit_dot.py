@@ -57,7 +57,9 @@ def _fragment(emitter: Emitter, tile: Tile, part: Part, first: int) -> list[llvm
         return values
     (elements, lanes), zero = part.beyond_k, llvm.constant(values[0].type, 0)
     inside = emitter.thread_has(lanes, 0)
-    return [zero if i & elements else emitter.code.select(inside, value, zero) for i, value in enumerate(values)]
+    return [
+        zero if i & elements else emitter.code.select(inside, value, zero) for i, value in enumerate(values)
+    ]
 
 
 def _emit_fma_dot(emitter: Emitter, op: Op) -> None:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import cast
 
 from hipsr_dsl.backends.gpu.barriers import semantics
 from hipsr_dsl.backends.gpu.coalescing import accessed_value
 from hipsr_dsl.backends.gpu.code import bytes_of, raw_type
+from hipsr_dsl.backends.gpu.emit_moves import Window
 from hipsr_dsl.backends.gpu.emitter import Emitter
 from hipsr_dsl.backends.gpu.layout import span
-from hipsr_dsl.backends.gpu.placed import layout_of
+from hipsr_dsl.backends.gpu.placed import Buffer, layout_of
 from hipsr_dsl.backends.gpu.vendor import GLOBAL_POINTER, Address
 from hipsr_dsl.backends.llvm import builder as llvm
 from hipsr_dsl.backends.llvm.elementwise import element_constant, llvm_element
@@ -51,6 +53,12 @@ def emit_load(emitter: Emitter, op: Op) -> None:
 
 def _is_all_zeros(value: llvm.Value) -> bool:
     return value == llvm.constant(value.type, 0)
+
+
+def emit_copy(emitter: Emitter, op: Op) -> None:
+    window = Window(emitter, cast(Buffer, op.operands[4]), layout_of(op.operands[1]))
+    for registers, address in _accesses(emitter, op):
+        emitter.vendor.start_copy(window.pointer(registers[0]), address, len(registers) * address.itemsize)
 
 
 def emit_store(emitter: Emitter, op: Op) -> None:

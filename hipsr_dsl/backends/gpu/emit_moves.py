@@ -11,7 +11,8 @@ from typing import cast
 from hipsr_dsl.backends.gpu.code import bytes_of, raw_type
 from hipsr_dsl.backends.gpu.emitter import Emitter
 from hipsr_dsl.backends.gpu.layout import Layout, axis_mask, axis_stride, bits_in, log2, span
-from hipsr_dsl.backends.gpu.placed import Buffer, layout_of
+from hipsr_dsl.backends.gpu.matrix_reads import MatrixRead
+from hipsr_dsl.backends.gpu.placed import Buffer, Slot, layout_of
 from hipsr_dsl.backends.gpu.swizzle import vector_bits
 from hipsr_dsl.backends.gpu.tile import Tile
 from hipsr_dsl.backends.llvm import builder as llvm
@@ -35,6 +36,7 @@ class Window:
     ) -> None:
         self._emitter, self._buffer, self._layout = emitter, buffer, layout
         self._element = llvm_element(buffer.type.element)
+        self._base = emitter.scalar(buffer) if isinstance(buffer, Slot) else emitter.lds
         vector = vector_bits(buffer.swizzle, layout, buffer.type.itemsize)
         self._vector = list(takewhile(lambda bit: bit not in trip_bits, vector))
         by_thread, by_trip = (
@@ -62,7 +64,7 @@ class Window:
         code, offset = self._emitter.code, byte_offset(self._buffer, register)
         varying = code.binary("xor", self._start, offset & self._varying_bits)
         fixed = llvm.i32(self._buffer.offset + (offset & ~self._varying_bits))
-        return code.offset(code.offset(self._emitter.lds, "i8", varying), "i8", fixed)
+        return code.offset(code.offset(self._base, "i8", varying), "i8", fixed)
 
     def write(self, tile: Tile, active: llvm.Value) -> None:
         code = self._emitter.code
@@ -84,6 +86,25 @@ class Window:
         return self._read[register]
 
 
+class MatrixWindow(Window):
+    """Reads whole matrices. Its layout says which rows the threads name, not which elements they get."""
+
+    def __init__(self, emitter: Emitter, buffer: Buffer, plan: MatrixRead) -> None:
+        super().__init__(emitter, buffer, plan.rows)
+        self._plan = plan
+
+    def read(self, register: int) -> llvm.Value:
+        if register not in self._read:
+            plan, bits = self._plan, self._plan.in_word + self._plan.matrices
+            first = register & ~sum(bits)
+            words = self._emitter.vendor.read_matrices(
+                self.pointer(first), 1 << len(plan.matrices), plan.transposed
+            )
+            values = [value for word in words for value in self._emitter.code.split(word, self._element)]
+            self._read.update(zip((first | at for at in span(bits)), values, strict=True))
+        return self._read[register]
+
+
 def byte_offset(buffer: Buffer, index: int) -> int:
     return buffer.swizzle.place(index) * buffer.type.itemsize
 
@@ -97,7 +118,8 @@ def emit_stage(emitter: Emitter, op: Op) -> None:
 
 def emit_fetch(emitter: Emitter, op: Op) -> None:
     buffer, layout = cast(Buffer, op.operands[0]), layout_of(op.result)
-    window = Window(emitter, buffer, layout)
+    matrices = op.attributes.get("matrices")
+    window = MatrixWindow(emitter, buffer, matrices) if matrices else Window(emitter, buffer, layout)
     if op.attributes.get("on_demand"):
         emitter.tiles[op.result] = Tile(emitter.code, window.read)
         return
@@ -108,6 +130,11 @@ def emit_fetch(emitter: Emitter, op: Op) -> None:
     for register in filter(window.holds, layout.registers()):
         values[register] = emitter.code.select(is_here, window.read(register), values[register])
     emitter.define(op.result, values)
+
+
+def emit_slot(emitter: Emitter, op: Op) -> None:
+    start = emitter.code.mul(emitter.scalar(op.operands[0]), cast(Slot, op.result).bytes)
+    emitter.define(op.result, {0: emitter.code.offset(emitter.lds, "i8", start)})
 
 
 def emit_gather(emitter: Emitter, op: Op) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from hipsr_dsl.analysis.effects import WRITES, Aliasing
-from hipsr_dsl.backends.gpu.allocation import allocate_lds
+from hipsr_dsl.backends.gpu.allocation import allocate_lds, room_for_rings
+from hipsr_dsl.backends.gpu.async_copies import copy_dot_operands
 from hipsr_dsl.backends.gpu.barriers import insert_barriers
 from hipsr_dsl.backends.gpu.distribution import distribute
 from hipsr_dsl.backends.gpu.emit_control import emit_block
@@ -27,6 +28,8 @@ class Lowered(NamedTuple):
 def lower(program: Program, vendor: Vendor) -> Lowered:
     pad_to_powers_of_two(program)
     program = distribute(program, vendor)
+    if vendor.copies_to_lds:
+        copy_dot_operands(program, vendor.options.num_stages, room_for_rings(program, vendor.target))
     prefetch_dot_operands(program, vendor.options.num_stages)
     lds_bytes = allocate_lds(program, vendor.target)
     insert_barriers(program)

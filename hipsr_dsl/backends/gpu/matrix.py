@@ -63,7 +63,9 @@ class Part(NamedTuple):
 
     layout: Layout
     elements: tuple[int, ...]
-    beyond_k: tuple[int, int]  # If k is shorter than the instruction's: the element and lane bits that pass it.
+    beyond_k: tuple[
+        int, int
+    ]  # If k is shorter than the instruction's: the element and lane bits that pass it.
 
 
 class DotPlan(NamedTuple):
@@ -99,20 +101,26 @@ def choose_instruction(
 
 
 def plan_dot(
-    op: Op, instruction: MatrixInstruction, group: Workgroup, by_rows: bool, left: Layout | None
+    op: Op,
+    instruction: MatrixInstruction,
+    group: Workgroup,
+    by_rows: bool,
+    left: Layout | None,
+    in_order: bool,
 ) -> DotPlan:
     """Assign the dot's coordinates to the instruction's. `left` is the layout that the left operand has.
 
     Any assignment gives the same product, provided that the three tiles agree. So we pick one in which each
     lane holds 16 adjacent bytes along k, for wide LDS reads, and 8 adjacent columns, for wide stores.
+    With `in_order`, we keep the instruction's own assignment, which is what reading whole matrices needs.
     """
     a, b, d = instruction.fragments
     a_shape, b_shape, d_shape = op.operands[0].shape, op.operands[1].shape, op.result.shape
     waves = _split_waves(d_shape, (d.size(0), d.size(1)), group, by_rows)
     rows, columns = (d_shape[axis] >> sum(step[axis] > 0 for step in waves) for axis in (-2, -1))
     m = {bit: bit for bit in bits_in(min(d.size(0), rows) - 1)}
-    n = _assign(d, columns, run=8)
-    k = _assign(a, a_shape[-1], run=16 // op.operands[0].type.itemsize)
+    n = _assign(d, columns, run=2 if in_order else 8)
+    k = _assign(a, a_shape[-1], run=max(1, (4 if in_order else 16) // op.operands[0].type.itemsize))
     if left:  # A result that already suits the instruction stays in its registers.
         found = [bit for bit, (_, step) in zip(left.lanes, a.lane, strict=True) if step]
         if all(0 < bit < a_shape[-1] for bit in found):

@@ -11,6 +11,9 @@ Such a program has the ops of the tile IR, on powers of two, and these:
 | `fold` x... | Combines the elements that differ in `bits`, which no wave sets. |
 | `scan` x..., totals... | Scans `bits` within a wave, given their `fold` from all waves. |
 | `dot` a, b, acc | With a `plan` on tiles, or else on two buffers. It reads a `fetch` marked `on_demand`. |
+| `slot` turn | A `Slot` of a ring. |
+| `copy` base, offsets, mask, other, slot | Starts a load into LDS. |
+| `close_copies`, `await_copies` | As the vendor's methods of these names. |
 | `barrier` | For LDS, and with `memory` for global memory too. |
 """
 
@@ -48,6 +51,14 @@ class Buffer(Value):
     @property
     def bytes(self) -> int:
         return self.type.size * self.type.itemsize >> self.fixed.bit_count()
+
+
+@dataclass(eq=False, repr=False, slots=True, kw_only=True)
+class Slot(Buffer):
+    """One of `count` buffers that a loop takes in turn. They have LDS to themselves, or are `ring`'s."""
+
+    count: int = 0
+    ring: Slot | None = None
 
 
 def layout_of(value: Value) -> Layout:

@@ -30,29 +30,34 @@ def _is_pure(op: Op) -> bool:
     )
 
 
-def _prefetch(loop: Op, outer: Block, aliasing: Aliasing) -> None:
-    body = loop.blocks[0]
-    if not any(op.name == "dot" for op in body.ops):
-        return
+def movable_ops(loop: Op, aliasing: Aliasing) -> set[Op]:
+    """The ops of a loop's body that give the same result if they run in an earlier trip."""
     accesses = list(accesses_in(loop))
-    movable = {
+    return {
         op
-        for op in body.ops
+        for op in loop.blocks[0].ops
         if _is_pure(op)
         or op.name == "load"
         and not op.attributes.get("volatile")
         and not any(aliasing.conflict(op, other) for other in accesses)
     }
+
+
+def _prefetch(loop: Op, outer: Block, aliasing: Aliasing) -> None:
+    body = loop.blocks[0]
+    if not any(op.name == "dot" for op in body.ops):
+        return
+    movable = movable_ops(loop, aliasing)
     chosen = {
         load: stage
         for load in body.ops
-        if load.name == "load" and (stage := _last_stage(load, body)) and _can_run_early(load, body, movable)
+        if load.name == "load" and (stage := _last_stage(load, body)) and can_run_early(load, body, movable)
     }
     if not chosen:
         return
-    index, (start, stop, step) = body.arguments[0], loop.operands[:3]
+    start, stop = loop.operands[:2]
     before = Block()
-    first = _Trip(
+    first = Trip(
         loop, before, dict(zip(body.arguments, [start, *loop.operands[3:]], strict=True)), start, stop
     )
     starts = [first.copy_of(load.result) for load in chosen]
@@ -60,9 +65,8 @@ def _prefetch(loop: Op, outer: Block, aliasing: Aliasing) -> None:
     outer.ops[place:place] = before.ops
 
     rebuilt = Block()
-    following = append(rebuilt, "arith.addi", [index, step], replace(index), loop)
-    this_trip = _Trip(loop, rebuilt, dict(zip(body.arguments, body.arguments, strict=True)))
-    next_trip = _Trip(loop, rebuilt, {index: following}, following, stop, this_trip)
+    this_trip = Trip(loop, rebuilt, dict(zip(body.arguments, body.arguments, strict=True)))
+    next_trip = this_trip.following()
     this_trip.copies.update((load.result, load.result) for load in chosen)
     refills = {}
     for op in body.ops:
@@ -94,7 +98,7 @@ def _last_stage(load: Op, body: Block) -> Op | None:
     return found
 
 
-def _can_run_early(load: Op, body: Block, movable: set[Op]) -> bool:
+def can_run_early(load: Op, body: Block, movable: set[Op]) -> bool:
     """Whether the next trip's addresses are known without doing this trip's work."""
     in_body = set(body.ops)
     yields = dict(zip(body.arguments[1:], body.yields, strict=False))
@@ -112,7 +116,7 @@ def _can_run_early(load: Op, body: Block, movable: set[Op]) -> bool:
     return len(seen) <= _LONGEST_RECOMPUTATION
 
 
-class _Trip:
+class Trip:
     """Recomputes values of a loop's body for one trip. Its loads are masked off if `index` reaches `stop`."""
 
     def __init__(
@@ -122,16 +126,25 @@ class _Trip:
         copies: dict[Value, Value],
         index: Value | None = None,
         stop: Value | None = None,
-        previous: _Trip | None = None,
+        previous: Trip | None = None,
     ) -> None:
         body = loop.blocks[0]
         self.copies, self._block, self._previous = copies, block, previous
-        self._in_body = set(body.ops)
+        self._loop, self._in_body = loop, set(body.ops)
         self._yields = dict(zip(body.arguments[1:], body.yields, strict=True))
         self._happens = None
         if index and stop:
             happens = Placed(Type("i1"), layout=layout_of(index))
             self._happens = append(block, "arith.cmpi", [index, stop], happens, loop, predicate="slt")
+            if previous and previous._happens:  # Two steps past the end, the index may have wrapped.
+                both = [previous._happens, self._happens]
+                self._happens = append(block, "arith.andi", both, replace(happens), loop)
+
+    def following(self) -> Trip:
+        loop, index = self._loop, self._loop.blocks[0].arguments[0]
+        stop, step = loop.operands[1:3]
+        stepped = append(self._block, "arith.addi", [self.copies[index], step], replace(index), loop)
+        return Trip(loop, self._block, {index: stepped}, stepped, stop, self)
 
     def copy_of(self, value: Value) -> Value:
         if value not in self.copies:

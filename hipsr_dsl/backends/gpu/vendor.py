@@ -42,6 +42,8 @@ class Vendor(ABC):
     code: Code
     matrix_instructions: Sequence[MatrixInstruction]
     atomic_scopes: dict[str, str]  # LLVM's `syncscope(...)` for each of "cta", "gpu" and "sys".
+    reads_matrices = False  # Whether it has `read_matrices`.
+    copies_to_lds = False  # Whether it has `start_copy`, `close_copies` and `await_copies`.
 
     def __init__(self, target: GpuTarget, options: Options) -> None:
         self.target, self.options = target, options
@@ -100,6 +102,22 @@ class Vendor(ABC):
     @abstractmethod
     def multiply(self, instruction: MatrixInstruction, a: Values, b: Values, c: Values) -> Values:
         """One matrix instruction, on each lane's elements."""
+
+    def read_matrices(self, row: Value, count: int, transposed: bool) -> Values:
+        """A word from each of `count` matrices in LDS, as `matrix_reads` describes."""
+        raise NotImplementedError
+
+    def start_copy(self, destination: Value, address: Address, size: int) -> None:
+        """Start copying bytes from global memory to LDS. Masked lanes write zeros."""
+        raise NotImplementedError
+
+    def close_copies(self) -> None:
+        """Make a group of the copies started since the last one."""
+        raise NotImplementedError
+
+    def await_copies(self, unfinished: int) -> None:
+        """Wait for all but this thread's last `unfinished` groups of copies."""
+        raise NotImplementedError
 
     def works_in_pairs(self, op: Op) -> bool:
         """Whether one instruction does this elementwise op on two elements."""

@@ -33,8 +33,9 @@ def build_simulation(artifact: Artifact, host: CpuTarget) -> Artifact:
     vendor = importlib.import_module(f"hipsr_dsl.backends.simulator.{target.vendor}")
     kernel = Rewriter(text, module, vendor.INTRINSICS, target)
     threads, stack_bytes = artifact.resources["threads"], _stack_bytes(text)
+    lds_bytes = kernel.lds_bytes or artifact.resources.get("lds_bytes", 0)  # Static, or else dynamic.
     _define_lane_entry(module, kernel.parameter_types)
-    _define_export(module, target, threads, kernel.lds_bytes, stack_bytes)
+    _define_export(module, target, threads, lds_bytes, stack_bytes)
 
     # Kernels are long and run briefly, so theirs is the quickest code generation. The core is optimised.
     machine = toolchain.cpu_machine(host)._replace(level=0)

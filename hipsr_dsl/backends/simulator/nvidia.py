@@ -5,6 +5,7 @@ from __future__ import annotations
 from hipsr_dsl.backends.llvm.builder import Value, constant
 from hipsr_dsl.backends.simulator.lane import Intrinsics, LaneCode, size_of
 from hipsr_dsl.backends.simulator.matrix import Registers, decode, multiply
+from hipsr_dsl.backends.simulator.state import LDS_POISON, MAX_COPIES, Copy
 from hipsr_dsl.backends.simulator.words import Word
 
 INTRINSICS = Intrinsics("llvm.nvvm.")
@@ -58,7 +59,7 @@ def _approximation(code: LaneCode, name: str, flushes: str | None, value: Value)
 
 @intrinsic(r"ldmatrix\.sync\.aligned\.m8n8\.x([124])(\.trans)?\.b16")
 def _load_matrices(code: LaneCode, count: str, transposes: str | None, row: Value) -> Value:
-    """Lanes 8i to 8i + 7 name the rows of matrix i. A lane takes two elements of each, along a row or a column."""
+    """Lanes 8i to 8i + 7 name the rows of matrix i. Each lane takes two elements of a row, or of a column."""
     _require_members(code, _WHOLE_WARP)
     own_row = code.access("lds", code.word(row), code.choose(code.index < 8 * int(count), 16, 0), 16, False)
     registers = []
@@ -73,8 +74,43 @@ def _load_matrices(code: LaneCode, count: str, transposes: str | None, row: Valu
     return code.structure(registers) if len(registers) > 1 else registers[0]
 
 
+def _copy_number(code: LaneCode, number: Word) -> Copy:
+    return Copy(code.group.copies).after(number % MAX_COPIES * code.group.threads + code.lane.thread)
+
+
+@intrinsic(r"cp\.async\.c[ag]\.shared\.global\.(4|8|16)\.s")
+def _start_copy(code: LaneCode, bytes: str, destination: Value, source: Value, available: Value) -> None:
+    """The destination holds poison until the copy is waited for."""
+    lane, size, count = code.lane, int(bytes), code.word(available)
+    with code.when(lane.copies_started - lane.copies_finished >= MAX_COPIES):
+        code.fail("a thread has more than {0} copies under way", MAX_COPIES)
+    copy = _copy_number(code, lane.copies_started)
+    lane.copies_started += 1
+    copy.group, copy.destination, copy.size = lane.copy_groups, code.word(destination), size
+    code.fill(copy.data, 0, size)
+    code.copy(copy.data, code.word(code.access("global", code.word(source), count, size, False)), count)
+    code.fill(code.word(code.access("lds", copy.destination, size, size, True)), LDS_POISON, size)
+
+
+@intrinsic(r"cp\.async\.commit\.group")
+def _close_copies(code: LaneCode) -> None:
+    code.lane.copy_groups += 1
+
+
+@intrinsic(r"cp\.async\.wait\.group")
+def _await_copies(code: LaneCode, unfinished: Value) -> None:
+    """The copies write now, so other waves need a barrier before they read."""
+    lane = code.lane
+    with code.loop() as continue_while:
+        copy = _copy_number(code, lane.copies_finished)
+        is_due = copy.group + code.word(unfinished) < lane.copy_groups
+        continue_while(code.both(lane.copies_finished < lane.copies_started, is_due))
+        code.copy(code.word(code.access("lds", copy.destination, copy.size, 1, True)), copy.data, copy.size)
+        lane.copies_finished += 1
+
+
 def mma_registers(m: int, k: int, element_bytes: int) -> Registers:
-    """Lanes come in fours. Each four has a row of A and D and a column of B, and splits K between its lanes."""
+    """Lanes come in fours. Each four has a row of A and D and a column of B, and shares out K."""
     run = max(1, 4 // element_bytes)  # The elements in one register.
 
     def a(lane: int, element: int) -> tuple[int, int]:

@@ -8,10 +8,8 @@ from __future__ import annotations
 
 from hipsr_dsl.backends.llvm.builder import Module
 from hipsr_dsl.backends.simulator.fibers import Switch
-from hipsr_dsl.backends.simulator.state import FINISHED, Lane, Wave, Workgroup, require
+from hipsr_dsl.backends.simulator.state import FINISHED, LDS_POISON, Lane, Wave, Workgroup, require
 from hipsr_dsl.backends.simulator.words import Code
-
-_LDS_POISON = 0xFF  # NaN in every float type that is wider than a byte.
 
 
 def define_scheduler(module: Module, switch: Switch) -> None:
@@ -83,12 +81,13 @@ def _define_run_wave(module: Module) -> None:
 def _define_start_workgroup(module: Module, switch: Switch) -> None:
     code, (address,) = Code.define(module, "sim.start_workgroup", 1)
     group = Workgroup(address)
-    code.fill(group.lds, _LDS_POISON, group.lds_bytes)
+    code.fill(group.lds, LDS_POISON, group.lds_bytes)
     with code.each(group.threads) as thread:
         lane = Lane(group.lanes).after(thread)
         frame = group.stacks + (thread + 1) * group.stack_bytes - 8 * switch.frame_words
         frame[switch.return_word] = code.address_of("sim.lane_main")
         lane.group, lane.thread, lane.stack_pointer[0] = address, thread, frame
+        lane.copies_finished = lane.copies_started
     code.ret()
 
 

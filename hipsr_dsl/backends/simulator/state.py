@@ -16,6 +16,8 @@ from hipsr_dsl.backends.simulator.words import Array, Code, Field, Record, Word
 MAX_THREADS = 1024
 MAX_LDS_BYTES = 1 << 18
 SHADOW_ENTRIES = MAX_LDS_BYTES
+MAX_COPIES = 1024  # Under way in one thread.
+LDS_POISON = -1  # In every byte: NaN in each float type that is wider than a byte.
 MAX_MATRIX_ELEMENTS = 2048  # In one operand of a matrix instruction.
 
 # A site is a rank in execution order, above the number of its line in the kernel's LLVM text.
@@ -32,6 +34,18 @@ class Lane(Record):
     handler = Field()  # 0 at a barrier.
     request = Array(4)
     answer = Field()
+    copies_started = Field()
+    copies_finished = Field()
+    copy_groups = Field()
+
+
+class Copy(Record):
+    """An asynchronous copy that has yet to reach LDS."""
+
+    group = Field()
+    destination = Field()
+    size = Field()
+    data = Array(2)
 
 
 class Workgroup(Record):
@@ -64,6 +78,7 @@ class Workgroup(Record):
     dispatch_packet = Array(8)
     implicit_arguments = Array(32)
     lanes = Array(MAX_THREADS * Lane.words)
+    copies = Array(MAX_THREADS * MAX_COPIES * Copy.words)
     matrices = Array(3 * MAX_MATRIX_ELEMENTS)
     lds = Array(MAX_LDS_BYTES // 8)
     lds_shadow = Array(2 * SHADOW_ENTRIES)

@@ -143,6 +143,10 @@ class Code(Function):
         arguments = address.pointer(), Value("i8", str(byte)), self.operand(count), Value("i1", "false")
         self.call("llvm.memset.p0.i64", "void", *arguments)
 
+    def copy(self, destination: Word, source: Word, count: Word) -> None:
+        arguments = destination.pointer(), source.pointer(), count.value, Value("i1", "false")
+        self.call("llvm.memcpy.p0.p0.i64", "void", *arguments)
+
     @contextmanager
     def each(self, stop: Word | int, start: Word | int = 0, step: Word | int = 1) -> Iterator[Word]:
         with self.count(*map(self.operand, (start, stop, step))) as index:

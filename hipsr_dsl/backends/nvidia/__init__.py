@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: a thin layer over the shared GPU back end."""

@@ -1,0 +1,102 @@
+"""What NVIDIA GPUs do in their own way."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hipsr_dsl.backends.gpu.code import Code
+from hipsr_dsl.backends.gpu.matrix import MatrixInstruction
+from hipsr_dsl.backends.gpu.vendor import LDS_POINTER, Address, Values, Vendor
+from hipsr_dsl.backends.llvm.builder import Module, Value, i32
+from hipsr_dsl.backends.nvidia.matrix_instructions import MATRIX_INSTRUCTIONS
+from hipsr_dsl.backends.output import symbol_for
+from hipsr_dsl.ir.program import Op, Program
+
+NATIVE_MATH = {("math.exp2", "f32")}  # `lg2.approx` is too coarse near 1.
+_PAIRED = frozenset({"arith.addf", "arith.subf", "arith.mulf", "math.fma"})
+_ALL_LANES, _LAST_LANE = i32(-1), i32(31)
+
+
+class Nvidia(Vendor):
+    matrix_instructions = MATRIX_INSTRUCTIONS
+    atomic_scopes = {"cta": 'syncscope("block")', "gpu": 'syncscope("device")', "sys": ""}
+    reads_matrices = copies_to_lds = True
+
+    def open_kernel(
+        self, module: Module, program: Program, parameters: Sequence[tuple[str, str, str]]
+    ) -> Code:
+        suffix = f'nounwind "nvvm.reqntid"="{self.workgroup.threads}"'
+        return Code(module, symbol_for(program.name), parameters, prefix="ptx_kernel", suffix=suffix)
+
+    def declare_lds(self, size: int) -> Value:
+        """Static shared memory ends at 48 KiB, so each launch asks for it."""
+        self.code.module.lines.append("@hipsr_lds = external addrspace(3) global [0 x i8], align 128")
+        return Value(LDS_POINTER, "@hipsr_lds")
+
+    def _call(self, name: str, returns: str, *arguments: Value) -> Value:
+        return self.code.call(f"llvm.nvvm.{name}", returns, *arguments)
+
+    def thread_id(self) -> Value:
+        return self._call("read.ptx.sreg.tid.x", "i32")
+
+    def program_id(self, axis: int) -> Value:
+        return self._call(f"read.ptx.sreg.ctaid.{'xyz'[axis]}", "i32")
+
+    def num_programs(self, axis: int) -> Value:
+        return self._call(f"read.ptx.sreg.nctaid.{'xyz'[axis]}", "i32")
+
+    def barrier(self, memory: bool) -> None:
+        self._call("barrier.cta.sync.aligned.all", "void", i32(0))
+
+    def shuffle(self, word: Value, lane: Value) -> Value:
+        return self._call("shfl.sync.idx.i32", "i32", _ALL_LANES, word, lane, _LAST_LANE)
+
+    def exchange(self, word: Value, mask: int) -> Value:
+        return self._call("shfl.sync.bfly.i32", "i32", _ALL_LANES, word, i32(mask), _LAST_LANE)
+
+    def multiply(self, instruction: MatrixInstruction, a: Values, b: Values, c: Values) -> Values:
+        code, type = self.code, {"half": "<2 x half>", "double": "double"}.get(a[0].type, "i32")
+        run = {"i8": 4, "double": 1}.get(a[0].type, 2)
+        registers = [code.join(side[i : i + run], type) for side in (a, b) for i in range(0, len(side), run)]
+        result = self._call(instruction.name, _structure(c[0].type, len(c)), *registers, *c)
+        return self._fields(result, c[0].type, len(c))
+
+    def read_matrices(self, row: Value, count: int, transposed: bool) -> Values:
+        name = f"llvm.nvvm.ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.b16.p3"
+        if count == 1:
+            return [self.code.read(name, "i32", row)]
+        return self._fields(self.code.read(name, _structure("i32", count), row), "i32", count)
+
+    def _fields(self, structure: Value, type: str, count: int) -> Values:
+        return [self.code.emit(type, f"extractvalue {structure}, {index}") for index in range(count)]
+
+    def start_copy(self, destination: Value, address: Address, size: int) -> None:
+        """A masked lane reads 0 bytes, and the rest are filled with zeros. Only 16 bytes can bypass L1."""
+        mask = self.code.binary("and", address.mask, address.uniform_mask)
+        name = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global.{size}.s"
+        self._call(
+            name, "void", destination, self.pointer(address), self.code.select(mask, i32(size), i32(0))
+        )
+
+    def close_copies(self) -> None:
+        self._call("cp.async.commit.group", "void")
+
+    def await_copies(self, unfinished: int) -> None:
+        self._call("cp.async.wait.group", "void", i32(unfinished))
+
+    def works_in_pairs(self, op: Op) -> bool:
+        if op.name == "arith.truncf":
+            return op.operands[0].type.element == "f32"
+        return op.name in _PAIRED and op.result.type.element == "f16"
+
+    def elementwise(self, op: Op, operands: Values) -> Value:
+        code, types = self.code, (op.operands[0].type.element, op.result.type.element)
+        if (op.name, types[0]) in NATIVE_MATH:
+            return self._call("ex2.approx.f32", "float", *operands)
+        if op.name == "arith.truncf" and types == ("f32", "bf16"):
+            return code.cast("bitcast", code.cast("fptrunc", operands[0], "bfloat"), "i16")
+        return super().elementwise(op, operands)
+
+
+def _structure(type: str, count: int) -> str:
+    return f"{{{', '.join([type] * count)}}}"
