@@ -7,11 +7,15 @@ from hipsr_dsl.errors import (
     HipsrError,
     OutOfResources,
     SimulationError,
+    StaticAssertionError,
 )
 from hipsr_dsl.jit.arithmetic import cdiv, next_power_of_2
+from hipsr_dsl.jit.autotuner import autotune
 from hipsr_dsl.jit.compiled import CompiledKernel
+from hipsr_dsl.jit.config import Config
 from hipsr_dsl.jit.kernel import Kernel, kernel
 from hipsr_dsl.jit.recording import record_launches
+from hipsr_dsl.jit.wrappers import heuristics
 from hipsr_dsl.language.blocks import TensorDescriptor
 from hipsr_dsl.language.markers import In, InOut, Out
 from hipsr_dsl.runtime.simulator import count_accesses
@@ -21,6 +25,7 @@ __all__ = [
     "CacheWarning",
     "CompileError",
     "CompiledKernel",
+    "Config",
     "DeviceError",
     "HipsrError",
     "In",
@@ -30,9 +35,12 @@ __all__ = [
     "OutOfResources",
     "SimulationError",
     "TensorDescriptor",
+    "StaticAssertionError",
     "__version__",
+    "autotune",
     "cdiv",
     "count_accesses",
+    "heuristics",
     "kernel",
     "next_power_of_2",
     "record_launches",

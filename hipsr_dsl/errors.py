@@ -55,6 +55,12 @@ class OutOfResources(CompileError):
     __module__ = "hipsr_dsl"
 
 
+class StaticAssertionError(CompileError):
+    """A `tl.static_assert` failed. Autotuning skips the configuration."""
+
+    __module__ = "hipsr_dsl"
+
+
 class SimulationError(HipsrError):
     """The wave simulator cannot run a kernel, or has caught it doing what a GPU leaves undefined."""
 

@@ -16,3 +16,10 @@ def target(request, monkeypatch):
     """Runs a test on the CPU, then on the simulator with 64-lane and 32-lane waves."""
     monkeypatch.setenv("HIPSR_TARGET", request.param)
     return request.param
+
+
+@pytest.fixture
+def cache_directory(tmp_path, monkeypatch):
+    """An empty cache for this test and its subprocesses."""
+    monkeypatch.setenv("HIPSR_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"

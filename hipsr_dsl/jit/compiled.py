@@ -27,6 +27,8 @@ class CompiledKernel:
         self.asm: Mapping[str, str] = _Stages(artifact, target)
         self._artifact, self._signature, self._target, self._options = artifact, signature, target, options
         self._loaded: dict[int | None, Any] = {}  # By GPU number; None is the host.
+        # Where autotuning chose it: the values of the key, and the keywords of the configuration.
+        self._tuning_results: list[tuple[dict[str, Any], dict[str, Any]]] = []
 
     @property
     def ins(self) -> list[str]:

@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 
 from hipsr_dsl.cache.keys import digest
+from hipsr_dsl.dtypes import dtype
 from hipsr_dsl.jit.guards import MISSING, Guards
 from hipsr_dsl.source import DeviceFunction
 
@@ -91,7 +92,7 @@ class Dependencies:
             else:
                 path, value = f"global {root}", self.guards.read(fn.__globals__, root)
             for name in attributes:
-                if value is MISSING or not _has_attributes_that_matter(value):
+                if value is MISSING or not _attribute_matters(value, name):
                     break
                 path, value = f"{path}.{name}", self._read_attribute(value, name)
             if value is not MISSING:
@@ -153,10 +154,11 @@ class Dependencies:
     def _describe_function(self, function: Any) -> str:
         fn = function.fn if isinstance(function, DeviceFunction) else function
         if _package(fn.__globals__.get("__name__")) in _OPAQUE_PACKAGES and not _is_users(fn):
-            closure = [_contents(cell) for cell in fn.__closure__ or ()]
-            wrapped = [item for item in closure if isinstance(item, DeviceFunction | types.FunctionType)]
-            self._label(function, f"{fn.__module__}.{fn.__qualname__}")
-            return self._labels[id(function)][0] + (self._list("(", wrapped, ")") if wrapped else "")
+            label = self._label(function, f"{fn.__module__}.{fn.__name__}")
+            closure = [_contents(cell) for cell in fn.__closure__ or ()]  # It may come from a factory.
+            telling = (DeviceFunction, types.FunctionType, dtype, tuple, *_PRIMITIVES)
+            held = [item for item in closure if isinstance(item, telling)]
+            return label + (self._list("(", held, ")") if held else "")
         label = self._label(function, fn.__name__)
         if isinstance(function, DeviceFunction):
             self._add_device_function(f"helper {label}", f" in {label}", function)
@@ -229,10 +231,12 @@ def _is_users(fn: types.FunctionType) -> bool:
     return package in sys.stdlib_module_names and not fn.__code__.co_filename.startswith((library, "<frozen"))
 
 
-def _has_attributes_that_matter(value: object) -> bool:
-    """Otherwise describing the value itself covers its attributes."""
-    if isinstance(value, types.ModuleType):
-        return _package(value.__name__) not in _OWN_PACKAGES
+def _attribute_matters(value: object, name: str) -> bool:
+    """Otherwise describing the value itself covers the attribute."""
+    if isinstance(value, types.ModuleType) and _package(value.__name__) in _OWN_PACKAGES:
+        member = vars(value).get(name, value)  # Libraries sometimes add functions of their own to `tl`.
+        home = member.__name__ if isinstance(member, types.ModuleType) else getattr(member, "__module__", "")
+        return _package(home) not in _OWN_PACKAGES
     if isinstance(value, (*_PRIMITIVES, tuple, list, dict, set, frozenset)):
         return hasattr(value, "__dict__")
     return _package(type(value).__module__) not in _OWN_PACKAGES

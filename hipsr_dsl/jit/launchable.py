@@ -61,7 +61,7 @@ class Launchable:
         options = options_for(self.__name__, keywords, call.signature, place.target)
         if 0 in axes:
             return None
-        for watcher in recording.ACTIVE["watchers"]:
+        for watcher in recording.watchers():
             watcher(self._record(grid, arguments, keywords))
         variant = self._variant(call.signature, place.target, options)
         execute(variant.compiled, place, axes, call)

@@ -21,7 +21,6 @@ class Parameter(NamedTuple):
     kind: inspect._ParameterKind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     default: Any = inspect.Parameter.empty
     is_constexpr: bool = False
-    is_tensor: bool = False  # It is annotated `In`, `Out` or `InOut`.
     dtype: dtypes.dtype | None = None  # The type that its annotation gives to a scalar.
     specialised: bool = True
     specialised_on_alignment: bool = True
@@ -44,7 +43,6 @@ def parameters_of(
                 declared.kind,
                 declared.default,
                 is_constexpr="constexpr" in annotation,
-                is_tensor=annotation in ("In", "Out", "InOut"),
                 dtype=_ANNOTATED_TYPES.get(annotation),
                 specialised=names.isdisjoint(do_not_specialize),
                 specialised_on_alignment=names.isdisjoint(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 
 # It is a dictionary entry so that native launches can guard on it.
 ACTIVE: dict[str, tuple[Callable[[Launch], None], ...]] = {"watchers": ()}
+_thread = threading.local()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,3 +45,17 @@ def watch_launches(watcher: Callable[[Launch], None]) -> Iterator[None]:
         yield
     finally:
         ACTIVE["watchers"] = tuple(other for other in ACTIVE["watchers"] if other is not watcher)
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """Hide this thread's launches, which are only trials."""
+    before, _thread.is_hidden = getattr(_thread, "is_hidden", False), True
+    try:
+        yield
+    finally:
+        _thread.is_hidden = before
+
+
+def watchers() -> tuple[Callable[[Launch], None], ...]:
+    return () if getattr(_thread, "is_hidden", False) else ACTIVE["watchers"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from hipsr_dsl import dtypes
 from hipsr_dsl.jit.parameters import Parameter
 from hipsr_dsl.language.blocks import TensorDescriptor
+from hipsr_dsl.language.markers import constexpr, unwrap
 from hipsr_dsl.runtime.tensors import Tensor, as_tensor
 from hipsr_dsl.signature import (
     DIVISOR,
@@ -47,13 +49,17 @@ def specialise(parameters: Sequence[Parameter], arguments: Mapping[str, Any]) ->
     return call
 
 
-def _is_constexpr(value: object) -> bool:
-    return type(value).__name__ == "constexpr"
+def tensors_among(arguments: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The tensors of a call that may not be complete yet, under the names that `Call` gives them."""
+    call = Call({}, {}, {}, [])
+    for name, value in arguments.items():
+        with contextlib.suppress(TypeError):  # It is a constexpr or an option, or else the launch will say.
+            _describe(call, Parameter(name), name, value)
+    return call.tensors
 
 
 def _constant(value: Any) -> object:
-    if _is_constexpr(value):
-        value = value.value
+    value = unwrap(value)
     return value.item() if isinstance(value, np.generic) else value
 
 
@@ -64,14 +70,12 @@ def _describe(call: Call, parameter: Parameter, name: str, value: Any) -> Argume
         items = tuple(_describe(call, parameter, f"{name}.{i}", item) for i, item in enumerate(value))
         return TupleSpec(items, getattr(value, "_fields", ()))
     call.flattened.append(name)
-    if value is None or _is_constexpr(value):
+    if value is None or isinstance(value, constexpr):
         return ConstantSpec(_constant(value))
-    if isinstance(value, int | float | np.generic) and not parameter.is_tensor:
+    if isinstance(value, int | float | np.generic):
         return _describe_scalar(call, parameter, name, value)
     if (tensor := as_tensor(name, value)) is not None:
         return _describe_tensor(call, parameter, name, tensor)
-    if parameter.is_tensor:
-        raise TypeError(f"`{name}` must be a tensor, not {type(value).__name__}")
     if hasattr(value, "fn") or isinstance(value, dtypes.dtype | str):
         return ConstantSpec(value)
     raise TypeError(

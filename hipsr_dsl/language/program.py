@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from hipsr_dsl import dtypes
-from hipsr_dsl.errors import CompileError
+from hipsr_dsl.errors import CompileError, StaticAssertionError
 from hipsr_dsl.ir import mlir
 from hipsr_dsl.ir_builder.builder import current
 from hipsr_dsl.ir_builder.values import describe, static, static_int, tensor
@@ -87,7 +87,7 @@ def static_assert(cond: Any, msg: str = "") -> None:
             "Use tl.device_assert to check at run time.",
         )
     if not static(cond):
-        raise CompileError(f"static assertion failed{f': {msg}' if msg else ''}")
+        raise StaticAssertionError(f"static assertion failed{f': {msg}' if msg else ''}")
 
 
 @builtin

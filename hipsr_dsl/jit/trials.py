@@ -1,0 +1,110 @@
+"""Runs a kernel many times for its speed alone, and leaves memory as it was."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from hipsr_dsl.jit.execution import Place
+from hipsr_dsl.runtime.tensors import Tensor, is_torch_tensor
+
+_BUDGET_SECONDS = 0.03  # For each configuration, beyond its least number of runs.
+_LEAST_RUNS, _MOST_RUNS = 3, 50
+_HOPELESS = 2.5  # Times the best so far.
+_QUIET_SECONDS = 1.0
+
+Item = TypeVar("Item")
+
+
+class Snapshot:
+    """Copies of tensors, taken as they are first named."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], place: Place) -> None:
+        self._tensors, self._place = tensors, place
+        self._restorers: dict[str, Callable[[], object]] = {}
+
+    def include(self, names: Iterable[str]) -> None:
+        for name in names:
+            tensor = self._tensors.get(name)
+            if name not in self._restorers and tensor and tensor.writable and 0 not in tensor.shape:
+                self._restorers[name] = _save(tensor, self._place)
+
+    def restore(self) -> None:
+        for restore in self._restorers.values():
+            restore()
+
+
+def _save(tensor: Tensor, place: Place) -> Callable[[], object]:
+    if place.gpu is None:
+        view = host_view(tensor)  # Not its whole extent: another thread may be writing between its rows.
+        copy = view.copy(order="K")
+        return lambda: np.copyto(view, copy)
+    if is_torch_tensor(tensor.owner):
+        clone = tensor.owner.data.clone()
+        return lambda: tensor.owner.data.copy_(clone)
+    (low, high), gpu = tensor.extent, place.gpu
+    data = place.driver.read(gpu, low, high - low, place.stream)
+    return lambda: place.driver.write(gpu, low, data, place.stream)
+
+
+def fill_with_zeros(tensor: Tensor, place: Place) -> None:
+    low, high = tensor.extent
+    if is_torch_tensor(tensor.owner):
+        tensor.owner.data.zero_()
+    elif place.gpu is not None:
+        data = bytearray(place.driver.read(place.gpu, low, high - low, place.stream))
+        _elements(tensor, data)[...] = 0
+        place.driver.write(place.gpu, low, bytes(data), place.stream)
+    elif high > low:
+        host_view(tensor)[...] = 0
+
+
+def host_view(tensor: Tensor) -> np.ndarray:
+    low, high = tensor.extent
+    return _elements(tensor, (ctypes.c_char * (high - low)).from_address(low))
+
+
+def _elements(tensor: Tensor, extent: Any) -> np.ndarray:
+    """The tensor's elements, as raw bits, within a buffer that holds its extent."""
+    size = tensor.dtype.itemsize
+    strides = [stride * size for stride in tensor.strides]
+    return np.ndarray(tensor.shape, f"u{size}", extent, tensor.address - tensor.extent[0], strides)
+
+
+def time_once(place: Place, launch: Callable[[], object]) -> float:
+    """In milliseconds."""
+    if place.gpu is not None:
+        return place.driver.time_ms(place.gpu, place.stream, launch)
+    started = time.perf_counter()
+    launch()
+    return (time.perf_counter() - started) * 1e3
+
+
+def typical_time(trial: Callable[[], float], best_so_far: float) -> float:
+    """The median of a few trials. The first only warms up, and a clear loser stops after the second."""
+    deadline = time.perf_counter() + _BUDGET_SECONDS
+    first, times = trial(), [trial()]
+    while len(times) < _LEAST_RUNS or (len(times) < _MOST_RUNS and time.perf_counter() < deadline):
+        if min(first, *times) > _HOPELESS * best_so_far:
+            break
+        times.append(trial())
+    return sorted(times)[len(times) // 2]
+
+
+def with_progress(items: Sequence[Item], activity: str) -> Iterator[Item]:
+    """On a terminal, shows a counter once the loop has taken a while."""
+    started, is_shown = time.monotonic(), False
+    try:
+        for done, item in enumerate(items):
+            if time.monotonic() - started > _QUIET_SECONDS and sys.stderr and sys.stderr.isatty():
+                print(f"\r\x1b[K{activity}: {done + 1}/{len(items)}", end="", file=sys.stderr, flush=True)
+                is_shown = True
+            yield item
+    finally:
+        if is_shown:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)

@@ -1,0 +1,85 @@
+"""Decorators that stack on a kernel and supply some of its arguments."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from hipsr_dsl.jit.compiled import CompiledKernel
+from hipsr_dsl.jit.kernel import Kernel
+
+
+class KernelWrapper:
+    """Every launch goes through `run`, which libraries override."""
+
+    def __init__(self, fn: Any, arg_names: Sequence[str]) -> None:
+        self.fn, self.arg_names = fn, arg_names
+        while not isinstance(fn, Kernel):
+            fn = wrapped_by(fn, "fn")
+        self._kernel: Kernel = fn
+        self.base_fn = fn.fn
+        for name in ("__module__", "__name__", "__qualname__", "__doc__"):
+            setattr(self, name, getattr(fn, name))
+
+    def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel | None]:
+        return functools.partial(self.run, grid=grid, warmup=False)
+
+    def run(self, *args: Any, **kwargs: Any) -> CompiledKernel | None:
+        raise NotImplementedError
+
+    def warmup(self, *args: Any, grid: Any = None, **kwargs: Any) -> Any:
+        return self.run(*args, grid=grid, warmup=True, **kwargs)
+
+    @property
+    def cache_key(self) -> str:
+        return self._kernel.cache_key
+
+    def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        return {**self._defaults, **dict(zip(self.arg_names, args, strict=False)), **kwargs}
+
+    @functools.cached_property
+    def _defaults(self) -> dict[str, Any]:
+        parameters = self._kernel._parameters
+        return {
+            name: default for name, _, default, *_ in parameters if default is not inspect.Parameter.empty
+        }
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._kernel(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {self.fn!r}>"
+
+    def __reduce__(self) -> str:
+        return self._kernel.__reduce__()
+
+
+def wrapped_by(wrapper: Any, attribute: str) -> Any:
+    if not hasattr(wrapper, attribute):
+        raise TypeError(f"{wrapper!r} is not a kernel: `autotune` and `heuristics` go above `@hipsr.kernel`")
+    return getattr(wrapper, attribute)
+
+
+class Heuristics(KernelWrapper):
+    def __init__(self, fn: Any, arg_names: Sequence[str], values: Mapping[str, Callable[..., Any]]) -> None:
+        super().__init__(fn, arg_names)
+        self.values = values
+
+    def run(self, *args: Any, **kwargs: Any) -> CompiledKernel | None:
+        return self.fn.run(*args, **self._completed(args, kwargs))
+
+    def compile(self, *args: Any, target: str | None = None, **kwargs: Any) -> CompiledKernel:
+        return self.fn.compile(*args, target=target, **self._completed(args, kwargs))
+
+    def _completed(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        arguments = self._named(args, kwargs)
+        for name, heuristic in self.values.items():
+            kwargs[name] = arguments[name] = heuristic(arguments)
+        return kwargs
+
+
+def heuristics(values: Mapping[str, Callable[[dict[str, Any]], Any]]) -> Callable[[Any], Heuristics]:
+    """Compute some arguments at each launch. Each function takes the dict of the arguments known so far."""
+    return lambda fn: Heuristics(fn, wrapped_by(fn, "arg_names"), values)
