@@ -27,7 +27,7 @@ from hipsr_dsl.targets import find_target
 
 sys.path.append(str(Path(__file__).parents[2] / "examples"))
 
-f16, f32, i8, i32, i64 = (np.zeros(64, dtype) for dtype in ("float16", "float32", "int8", "int32", "int64"))
+f16, f32, i8, i32, i64 = map(np.dtype, ("float16", "float32", "int8", "int32", "int64"))  # Tensors.
 n = 4096  # Stands for any size that 16 divides.
 GALLERY = {
     "vector_add": (f16, f16, f16, n, 1024),
@@ -95,25 +95,34 @@ def triton_source(function, signature):
             continue
         is_tensor = isinstance(spec, TensorSpec)
         types[name] = "*" * is_tensor + spec.dtype.name.replace("int", "i")
-        facts[position,] = [["tt.divisibility", 16]] if (spec.aligned if is_tensor else spec.divisible) else []
+        facts[position,] = (
+            [["tt.divisibility", 16]] if (spec.aligned if is_tensor else spec.divisible) else []
+        )
         facts[position,] += [["tt.pointer_range", 32]] * is_tensor
     return triton.compiler.ASTSource(function, types, constants, facts)
 
 
 def compare(kernel, arguments, target, options, directory):
+    arguments = [np.zeros(64, item) if isinstance(item, np.dtype) else item for item in arguments]
     compiled = kernel.compile(*arguments, target=target.name, num_warps=options.num_warps)
     signature = compiled._signature
-    _, time = timed(lambda: compiler.compile_function(kernel, signature, target, compiled._options), options.repeats)
+    _, time = timed(
+        lambda: compiler.compile_function(kernel, signature, target, compiled._options), options.repeats
+    )
     ours = measure(compiled.asm["isa"], compiled.resources, time)
 
     source = triton_source(as_triton(kernel, directory), signature)
     machine, settings = GPUTarget("hip", target.name, target.wave_size), {"num_warps": options.num_warps}
     theirs, time = timed(lambda: triton.compile(source, machine, settings), options.repeats)
     resources = read_resources(theirs.asm["hsaco"], target) | {"lds_bytes": theirs.metadata.shared}
-    resources["occupancy"] = occupancy(target, *(resources[name] for name in ("threads", "vgprs", "lds_bytes")))
+    resources["occupancy"] = occupancy(
+        target, *(resources[name] for name in ("threads", "vgprs", "lds_bytes"))
+    )
     if options.keep:
         for owner, text in (("hipsr", compiled.asm["isa"]), ("triton", theirs.asm["amdgcn"])):
-            (options.keep / f"{kernel.fn.__name__.removesuffix('_kernel')}.{target.name}.{owner}.s").write_text(text)
+            (
+                options.keep / f"{kernel.fn.__name__.removesuffix('_kernel')}.{target.name}.{owner}.s"
+            ).write_text(text)
     return ours, measure(theirs.asm["amdgcn"], resources, time)
 
 
@@ -121,10 +130,10 @@ def print_table(title, rows):
     print(f"\n{title:<22}" + "".join(f"{column:>14}" for column in COLUMNS))
     for name, (ours, theirs) in rows.items():
         print(f"{name:<22}" + "".join(f"{f'{ours[column]} / {theirs[column]}':>14}" for column in COLUMNS))
-    means = {
-        column: f"{statistics.geometric_mean(ours[column] / theirs[column] for ours, theirs in rows.values()):.2f}"
-        for column in AVERAGED
+    ratios = {
+        column: [ours[column] / theirs[column] for ours, theirs in rows.values()] for column in AVERAGED
     }
+    means = {column: f"{statistics.geometric_mean(values):.2f}" for column, values in ratios.items()}
     print(f"{'geometric mean':<22}" + "".join(f"{means.get(column, ''):>14}" for column in COLUMNS))
 
 

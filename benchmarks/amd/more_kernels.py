@@ -94,7 +94,10 @@ def column_sums(x, sums, rows, columns, M: tl.constexpr, N: tl.constexpr):
 @hipsr.kernel
 def rotary(x, cosines, sines, stride, HEADS: tl.constexpr, HALF: tl.constexpr):
     i = tl.arange(0, HALF)
-    cosine, sine = tl.load(cosines + tl.program_id(0) * HALF + i), tl.load(sines + tl.program_id(0) * HALF + i)
+    cosine, sine = (
+        tl.load(cosines + tl.program_id(0) * HALF + i),
+        tl.load(sines + tl.program_id(0) * HALF + i),
+    )
     at = x + tl.program_id(0) * stride + tl.arange(0, HEADS)[:, None] * 2 * HALF + i[None, :]
     low, high = tl.load(at), tl.load(at + HALF)
     tl.store(at, low * cosine[None, :] - high * sine[None, :])

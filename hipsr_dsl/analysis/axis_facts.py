@@ -34,7 +34,7 @@ class Axis(NamedTuple):
 class Facts(NamedTuple):
     axes: tuple[Axis, ...] = ()
     divisor: int = 1  # Of every element.
-    is_count: bool = False  # Not negative, being made of ids, ranges and constants that stay within 31 bits.
+    is_count: bool = False  # Made of ids, ranges and small constants: taken not to be negative.
 
 
 def padded(size: int) -> int:
@@ -134,7 +134,7 @@ def _lowest_bit(number: int) -> int:
 def _constant(op: Op) -> Facts:
     number = op.attributes["value"]
     axes = tuple(Axis(constancy=padded(size)) for size in op.result.shape)
-    return Facts(axes) if op.result.type.is_float else Facts(axes, _lowest_bit(number), number >= 0)
+    return Facts(axes) if op.result.type.is_float else Facts(axes, _lowest_bit(number), 0 <= number < 1 << 24)
 
 
 def _broadcast(op: Op, source: Facts) -> Facts:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from hipsr_dsl.backends.amd.arithmetic import NATIVE_MATH
 from hipsr_dsl.backends.amd.matrix_instructions import FP8_FORMATS
 from hipsr_dsl.backends.amd.resources import read_resources
-from hipsr_dsl.backends.amd.vendor import NATIVE_MATH, Amd
+from hipsr_dsl.backends.amd.vendor import Amd
 from hipsr_dsl.backends.gpu.lowering import lower
 from hipsr_dsl.backends.llvm import toolchain
 from hipsr_dsl.backends.output import Output
@@ -28,10 +29,12 @@ def legalise_floats(module: mlir.ir.Module, target: Target) -> None:
 
 
 PIPELINE: list[Pass] = [legalise_floats, simplify, advance_pointers]
+# The emitters share and simplify as they go, and code generation does the rest.
+_LLVM_PASSES = ("sroa", "aggressive_dce", "simplify_cfg")
 
 
 def generate(program: Program, target: GpuTarget, options: Options) -> Output:
-    module = toolchain.optimise(lower(program, Amd(target, options)).text, _machine(target))
+    module = toolchain.run_passes(lower(program, Amd(target, options)).text, _machine(target), _LLVM_PASSES)
     text = str(module)
     binary = toolchain.shared_object(module, _machine(target))
     return Output(binary, text, read_resources(binary, target))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from hipsr_dsl.backends.amd import lanes
+from hipsr_dsl.backends.amd.arithmetic import Arithmetic
 from hipsr_dsl.backends.amd.buffers import buffer_operands, suits_buffer
 from hipsr_dsl.backends.amd.matrix_instructions import matrix_instructions
 from hipsr_dsl.backends.gpu.code import Code, raw_type
@@ -18,8 +19,6 @@ from hipsr_dsl.ir.program import Op, Program
 from hipsr_dsl.signature import Options
 from hipsr_dsl.targets import GpuTarget
 
-NATIVE_MATH = {("math.exp2", "f32"), ("math.log2", "f32")}
-_PAIRED = frozenset({"arith.addf", "arith.subf", "arith.mulf", "math.fma"})
 _UNUSED_INPUTS = (
     *("dispatch-ptr", "dispatch-id", "queue-ptr", "heap-ptr", "hostcall-ptr", "multigrid-sync-arg"),
     *("default-queue", "completion-action", "lds-kernel-id", "flat-scratch-init"),
@@ -46,6 +45,7 @@ class Amd(Vendor):
             *(f'"amdgpu-no-{name}"' for name in (*_UNUSED_INPUTS, *unused)),
             f'"amdgpu-flat-work-group-size"="{threads},{threads}"',
             f'"amdgpu-waves-per-eu"="{waves},{waves}"' if waves else "",
+            '"amdgpu-agpr-alloc"="0"',
             '"uniform-work-group-size"="true"',
         ]
         module.lines += [
@@ -54,9 +54,11 @@ class Amd(Vendor):
             '!1 = !{!"amdgpu-synchronize-as", !"local"}',
         ]
         symbol, suffix = symbol_for(program.name), f"nounwind {' '.join(attributes)}"
-        return Code(
+        code = Code(
             module, symbol, parameters, prefix="protected amdgpu_kernel", suffix=suffix, stack="addrspace(5)"
         )
+        self._arithmetic = Arithmetic(code, program, self.target.family)
+        return code
 
     def _call(self, name: str, returns: str, *arguments: Value) -> Value:
         return self.code.call(f"llvm.amdgcn.{name}", returns, *arguments)
@@ -127,18 +129,10 @@ class Amd(Vendor):
         return vector_of("bfloat" if is_bfloat else element, count)
 
     def works_in_pairs(self, op: Op) -> bool:
-        element = op.result.type.element
-        if op.name == "arith.truncf":
-            return self.target.family == "cdna4" and op.operands[0].type.element == "f32"
-        return op.name in _PAIRED and (element == "f16" or (element == "f32" and not self.is_rdna))
+        return self._arithmetic.works_in_pairs(op)
 
     def elementwise(self, op: Op, operands: Values) -> Value:
-        code, types = self.code, (op.operands[0].type.element, op.result.type.element)
-        if (op.name, types[0]) in NATIVE_MATH:
-            return code.intrinsic(op.name.removeprefix("math."), *operands)
-        if op.name == "arith.truncf" and types == ("f32", "bf16") and self.target.family == "cdna4":
-            return code.cast("bitcast", code.cast("fptrunc", operands[0], "bfloat"), "i16")
-        return super().elementwise(op, operands)
+        return self._arithmetic.lower(op, operands) or super().elementwise(op, operands)
 
     def load(self, address: Address, type: str, volatile: bool = False) -> Value:
         is_scalar = address.offset.is_uniform and address.mask.known and address.uniform_mask.known

@@ -232,7 +232,7 @@ class Assignment:
         """The layouts in which to run an op."""
         if op.name == "store":
             home = self._strongest(op.operands[3:]) or self._strongest(op.operands)
-            fits = home and self.coalescing.tolerates(op, home.layout)
+            fits = home and self.coalescing.tolerates(op, home.layout, home.strength == Strength.MATRIX)
             return [home.layout if home and fits else self.coalescing.best_layout(op)]
         if not op.results:
             return [self._group.spread(())]
@@ -243,7 +243,9 @@ class Assignment:
         if not demands and result.type.size > 1 and op.name not in ("atomic_rmw", "atomic_cas"):
             return []
         loads = self._loads_behind.get(result) if len(demands) == 1 and result not in self._staged else None
-        if loads is not None and all(self.coalescing.tolerates(load, demands[0]) for load in loads):
+        if loads is not None and all(
+            self.coalescing.tolerates(load, demands[0], bool(self.plans)) for load in loads
+        ):
             return demands
         return [home]
 

@@ -11,8 +11,8 @@ from dataclasses import replace
 from typing import NamedTuple, cast
 
 from hipsr_dsl.analysis.effects import WRITES, Aliasing
-from hipsr_dsl.backends.gpu.layout import bits_in, source_bits
-from hipsr_dsl.backends.gpu.placed import Buffer, Placed, Slot, append, layout_of
+from hipsr_dsl.backends.gpu.layout import bits_in, constant_bits, source_bits
+from hipsr_dsl.backends.gpu.placed import Buffer, Placed, Slot, append, facts_of, layout_of
 from hipsr_dsl.backends.gpu.prefetching import Trip, can_run_early, movable_ops
 from hipsr_dsl.backends.gpu.swizzle import Swizzle
 from hipsr_dsl.ir.program import Block, Op, Program, Type, Value
@@ -71,7 +71,7 @@ def _feed_of(stage: Op, uses: Counter[Value]) -> _Feed | None:
     vector, other = load.attributes["vector"], load.operands[3].constant
     if (
         str(other) not in ("0", "0.0")
-        or load.attributes["repeated"]
+        or constant_bits(value.shape, facts_of(value))
         or layout_of(value).replica_mask
         or value.type.itemsize << len(vector) < _SMALLEST_COPY
         or tuple(staged_bit[bit] for bit in vector) != buffer.swizzle.vector[: len(vector)]
@@ -94,16 +94,14 @@ class _Pipeline:
     def build(self, outer: Block) -> None:
         loop, body, stages = self.loop, self.body, self.stages
         before, top, after = Block(), Block(), Block()
-        start, stop = loop.operands[:2]
-        values = dict(zip(body.arguments, [start, *loop.operands[3:]], strict=True))
-        trip = Trip(loop, before, values, start, stop)
+        trip = Trip.first(loop, before)
         for number in range(stages - 1):
             trip = trip.following() if number else trip
             self._start_copies(trip, before, self._number(before, number))
 
         turn = self._scalar()
         self._wait(top, stages - 2)
-        trip = Trip(loop, top, dict(zip(body.arguments, body.arguments, strict=True)))
+        trip = Trip.current(loop, top)
         for _ in range(stages - 1):
             trip = trip.following()
         self._start_copies(trip, top, self._advance(top, turn, stages - 1))

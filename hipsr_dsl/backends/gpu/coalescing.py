@@ -6,7 +6,7 @@ import math
 
 from hipsr_dsl.analysis.axis_facts import Facts
 from hipsr_dsl.analysis.effects import ACCESSES
-from hipsr_dsl.backends.gpu.layout import Layout, Shape, Workgroup, axis_bits, axis_stride, log2
+from hipsr_dsl.backends.gpu.layout import Layout, Shape, Workgroup, axis_bits, log2
 from hipsr_dsl.ir.program import Op, Program, Value
 from hipsr_dsl.signature import TensorSpec
 
@@ -55,11 +55,6 @@ class Coalescing:
             return ()
         return layout.run(axis_bits(layout.shape, axis)[: log2(self._width(op, axis))])
 
-    def repeated_bits(self, op: Op) -> int:
-        """The bits of the index that change nothing about a load."""
-        axes = enumerate(self._facts[op.result].axes)
-        return sum((axis.constancy - 1) * axis_stride(op.result.shape, i) for i, axis in axes)
-
     def default_layout(self, shape: Shape) -> Layout:
         if not shape:
             return self._group.spread(shape)
@@ -92,7 +87,7 @@ class Coalescing:
         crossing = axis_bits(shape, across)[min(in_vector, spare - in_run) :]
         return self._group.spread(shape, along[in_run:in_line] + crossing + along[in_line:] + rest)
 
-    def tolerates(self, op: Op, layout: Layout) -> bool:
+    def tolerates(self, op: Op, layout: Layout, is_matrix: bool) -> bool:
         """Whether accessing memory in this layout costs less than converting to the best one would."""
         if math.prod(layout.shape) <= self._group.threads:
             return True
@@ -100,7 +95,7 @@ class Coalescing:
             return False
         instructions, lines = self._cost(op, layout)
         best_instructions, best_lines = self._cost(op, self.best_layout(op))
-        return instructions <= 2 * best_instructions and lines <= 4 * best_lines
+        return instructions <= best_instructions << is_matrix and lines <= 4 * best_lines
 
     def _cost(self, op: Op, layout: Layout) -> tuple[int, int]:
         """The instructions that a wave issues, and the cache lines that they touch in all."""

@@ -38,6 +38,7 @@ class Code(Function):
         self.scope = Scope(None, self._lines)
         self._is_pure = True
         self._extracted: dict[Value, tuple[Value, int]] = {}
+        self._extended: dict[Value, Value] = {}
         self._recast: dict[Value, Value] = {}
 
     def emit(self, type: str, text: str) -> Value:
@@ -111,13 +112,22 @@ class Code(Function):
             covered |= mask
         return result
 
-    # Taking a vector apart and putting it together again gives back the vector.
+    # A step that undoes an earlier one gives back the earlier value.
 
     def bitcast(self, value: Value, type: str) -> Value:
         value = self._recast.get(value, value)
         result = super().bitcast(value, type)
         if result != value:
             self._recast[result] = value
+        return result
+
+    def cast(self, opcode: str, value: Value, element: str) -> Value:
+        source = self._extended.get(value)
+        if opcode == "trunc" and source and source.element == element:
+            return source
+        result = super().cast(opcode, value, element)
+        if opcode in ("sext", "zext") and result != value:
+            self._extended[result] = value
         return result
 
     def extract(self, vector: Value, lane: Value | int) -> Value:

@@ -117,8 +117,6 @@ class _Builder:
         elif op.name in ACCESSES:
             attributes["vector"] = self.assignment.coalescing.vector_bits(op, layout)
             attributes["is_read"] = bool(op.results) and op.result in self.used
-            if op.name == "load":
-                attributes["repeated"] = self.assignment.coalescing.repeated_bits(op)
         results = _copy(op, op.name, operands, layout, block, **attributes)
         if op.name.startswith("atomic") and attributes["is_read"] and layout.replica_mask:
             return [converter.share_with_replicas(results[0])]

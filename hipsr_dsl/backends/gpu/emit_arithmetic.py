@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import cast
 
 from hipsr_dsl.backends.gpu.emitter import Emitter
-from hipsr_dsl.backends.gpu.layout import apply, axis_stride, bits_in, source_bits
-from hipsr_dsl.backends.gpu.placed import Placed, layout_of
+from hipsr_dsl.backends.gpu.layout import apply, axis_stride, bits_in, constant_bits, source_bits
+from hipsr_dsl.backends.gpu.placed import facts_of, layout_of
 from hipsr_dsl.backends.gpu.tile import Sum, Tile
 from hipsr_dsl.backends.llvm import builder as llvm
 from hipsr_dsl.backends.llvm.elementwise import element_constant
@@ -48,15 +48,21 @@ def emit_elementwise(emitter: Emitter, op: Op) -> None:
     if op.result.shape and not any(value.type.is_float for value in (op.result, *op.operands)):
         _define_lazily(emitter, op, lambda register: _integer_op(emitter, op, tiles, register))
     elif layout.register_mask and vendor.works_in_pairs(op):
-        bit, values = layout.register_bits[0], {}
-        for low in layout.registers(without=bit):
-            pair = vendor.elementwise(op, [code.pack([tile[low], tile[low | bit]]) for tile in tiles])
-            values.update({low: code.extract(pair, 0), low | bit: code.extract(pair, 1)})
-        emitter.define(op.result, values)
-    else:
-        emitter.define(
-            op.result, {at: vendor.elementwise(op, [tile[at] for tile in tiles]) for at in layout.registers()}
+        bit = layout.register_bits[0]
+
+        @functools.cache
+        def pair_at(low: int) -> llvm.Value:
+            return vendor.elementwise(op, [code.pack([tile[low], tile[low | bit]]) for tile in tiles])
+
+        _define_lazily(
+            emitter, op, lambda register: code.extract(pair_at(register & ~bit), int(register & bit > 0))
         )
+    elif op.result.shape:
+        _define_lazily(
+            emitter, op, lambda register: vendor.elementwise(op, [tile[register] for tile in tiles])
+        )
+    else:
+        emitter.define(op.result, {0: vendor.elementwise(op, [tile[0] for tile in tiles])})
 
 
 def _define_lazily(emitter: Emitter, op: Op, compute: Callable[[int], llvm.Value | Sum]) -> None:
@@ -68,6 +74,8 @@ def _define_lazily(emitter: Emitter, op: Op, compute: Callable[[int], llvm.Value
 
 def _integer_op(emitter: Emitter, op: Op, tiles: Sequence[Tile], register: int) -> llvm.Value | Sum:
     code, element = emitter.code, op.result.type.element
+    if op.name == "arith.cmpi" and op.operands[0].type.bits >= 32:
+        return _compare(emitter, op, tiles, register)
     if (
         op.name in ("arith.addi", "arith.subi", "arith.muli", "arith.extsi")
         and op.operands[0].type.bits >= 32
@@ -86,13 +94,34 @@ def _integer_op(emitter: Emitter, op: Op, tiles: Sequence[Tile], register: int) 
     return emitter.vendor.elementwise(op, [tile[register] for tile in tiles])
 
 
+def _compare(emitter: Emitter, op: Op, tiles: Sequence[Tile], register: int) -> llvm.Value:
+    """`x + c < y` is `c < y - x`, where one subtraction serves every register."""
+    code, predicate = emitter.code, op.attributes["predicate"]
+    ignored = constant_bits(op.result.shape, facts_of(op.result))
+    register &= ~ignored
+    sides = [tile.sum(register) for tile in tiles]
+    is_exact = all(not sides[i].constant or _cannot_wrap(op.operands[i], sides[i]) for i in (0, 1))
+    is_shared = (layout_of(op.result).register_mask & ~ignored).bit_count() > 2
+    if predicate[0] != "s" or op.operands[0].type.bits != 32 or not is_exact or not is_shared:
+        return code.compare(predicate, tiles[0][register], tiles[1][register])
+    x, y = (side._replace(constant=0).total(code) for side in sides)
+    return code.compare(
+        predicate, llvm.i32(sides[0].constant - sides[1].constant), code.intrinsic("ssub.sat", y, x)
+    )
+
+
 def _cannot_wrap(value: Value, parts: Sum) -> bool:
     """A small number cannot, nor can a single run that starts at a multiple of its length."""
     if parts.is_uniform and not parts.constant or parts.is_small and parts.uniform.known == 0:
         return True
-    size = value.type.size
-    is_one_run = any(axis.aligned_run == size for axis in cast(Placed, value).facts.axes)
-    return is_one_run and parts.bound is not None and 0 <= parts.constant < size - parts.bound
+    runs = [
+        (axis, size)
+        for axis, size in zip(facts_of(value).axes, value.shape, strict=True)
+        if axis.constancy < size
+    ]
+    if len(runs) != 1 or runs[0][0].aligned_run < runs[0][1] or parts.bound is None:
+        return False
+    return 0 <= parts.constant < runs[0][1] - parts.bound
 
 
 def evaluate(emitter: Emitter, combiner: Block, arguments: Sequence[llvm.Value]) -> list[llvm.Value]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from hipsr_dsl.backends.llvm import builder as llvm
 from hipsr_dsl.ir.program import Op, Value
 
 Registers = dict[int, Values]  # One value for each operand.
+_LONGEST_CHAINS = 32
 
 
 class Prefix(NamedTuple):
@@ -146,15 +148,17 @@ def emit_fold(emitter: Emitter, op: Op) -> None:
 
 
 def _reduce(combiner: _Combiner, items: Sequence[Values]) -> Values:
-    """Short chains, which fuse with the multiplies before them or into three-way maxima, then a tree."""
-    if len(items) > 32:
-        return combiner(
-            _reduce(combiner, items[: len(items) // 2]), _reduce(combiner, items[len(items) // 2 :])
-        )
-    total = items[0]
-    for item in items[1:]:
-        total = combiner(total, item)
-    return total
+    """Two short chains, which fuse with the multiplies before them or into three-way maxima; then a tree."""
+    code, half = combiner.code, len(items) // 2
+    if len(items) > _LONGEST_CHAINS:
+        return combiner(_reduce(combiner, items[:half]), _reduce(combiner, items[half:]))
+    if len(items) <= 4:
+        return functools.reduce(combiner, items)
+    if combiner.is_sum and combiner.emitter.vendor.works_in_pairs(combiner.block.ops[0]):
+        pairs: list[Values] = [[code.pack([*items[i], *items[i + 1]])] for i in range(0, len(items), 2)]
+        (pair,) = functools.reduce(combiner, pairs)
+        return combiner([code.extract(pair, 0)], [code.extract(pair, 1)])
+    return combiner(functools.reduce(combiner, items[::2]), functools.reduce(combiner, items[1::2]))
 
 
 def emit_scan(emitter: Emitter, op: Op) -> None:

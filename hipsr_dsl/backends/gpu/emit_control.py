@@ -96,8 +96,8 @@ def _emit_for(emitter: Emitter, op: Op) -> None:
         _get(carried, body.arguments[1:])
         emit_block(emitter, body)
         _set(carried, body.yields)
-        counter.set(following := code.add(index, step))
-        continue_while(code.compare("slt", following, stop))
+        counter.set(code.add(index, step))
+        continue_while(code.compare("ugt", code.sub(stop, index), step))
     _get(carried, op.results)
 
 

@@ -10,8 +10,8 @@ from hipsr_dsl.backends.gpu.coalescing import accessed_value
 from hipsr_dsl.backends.gpu.code import bytes_of, raw_type
 from hipsr_dsl.backends.gpu.emit_moves import Window
 from hipsr_dsl.backends.gpu.emitter import Emitter
-from hipsr_dsl.backends.gpu.layout import span
-from hipsr_dsl.backends.gpu.placed import Buffer, layout_of
+from hipsr_dsl.backends.gpu.layout import constant_bits, span
+from hipsr_dsl.backends.gpu.placed import Buffer, facts_of, layout_of
 from hipsr_dsl.backends.gpu.vendor import GLOBAL_POINTER, Address
 from hipsr_dsl.backends.llvm import builder as llvm
 from hipsr_dsl.backends.llvm.elementwise import element_constant, llvm_element
@@ -35,7 +35,7 @@ def emit_base(emitter: Emitter, op: Op) -> None:
 
 def emit_load(emitter: Emitter, op: Op) -> None:
     code, layout, element = emitter.code, layout_of(op.result), llvm_element(op.result.type.element)
-    other, repeated = op.operands[3], op.attributes["repeated"]
+    other, repeated = op.operands[3], constant_bits(layout.shape, facts_of(op.result))
     fills_zeros = other.constant is not None and _is_all_zeros(
         element_constant(other.type.element, other.constant)
     )

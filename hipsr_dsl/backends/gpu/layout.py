@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from hipsr_dsl.analysis.axis_facts import Facts
 from hipsr_dsl.ir.program import Op
 
 Shape = tuple[int, ...]
@@ -63,6 +64,11 @@ def axis_mask(shape: Shape, axis: int) -> int:
 def axis_bits(shape: Shape, axis: int) -> list[int]:
     """The bits of an index that make up its coordinate on one axis, lowest first."""
     return bits_in(axis_mask(shape, axis))
+
+
+def constant_bits(shape: Shape, facts: Facts) -> int:
+    """The bits of an index that a tile's elements do not depend on."""
+    return sum((axis.constancy - 1) * axis_stride(shape, i) for i, axis in enumerate(facts.axes))
 
 
 class Layout(NamedTuple):

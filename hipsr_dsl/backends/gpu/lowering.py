@@ -8,6 +8,7 @@ from hipsr_dsl.analysis.effects import WRITES, Aliasing
 from hipsr_dsl.backends.gpu.allocation import allocate_lds, room_for_rings
 from hipsr_dsl.backends.gpu.async_copies import copy_dot_operands
 from hipsr_dsl.backends.gpu.barriers import insert_barriers
+from hipsr_dsl.backends.gpu.counters import narrow_counters
 from hipsr_dsl.backends.gpu.distribution import distribute
 from hipsr_dsl.backends.gpu.emit_control import emit_block
 from hipsr_dsl.backends.gpu.emitter import Emitter
@@ -26,6 +27,7 @@ class Lowered(NamedTuple):
 
 
 def lower(program: Program, vendor: Vendor) -> Lowered:
+    narrow_counters(program)
     pad_to_powers_of_two(program)
     program = distribute(program, vendor)
     if vendor.copies_to_lds:

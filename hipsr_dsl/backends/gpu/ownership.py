@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from typing import cast
-
 from hipsr_dsl.backends.gpu.layout import bits_in, source_bits
-from hipsr_dsl.backends.gpu.placed import Placed, layout_of
+from hipsr_dsl.backends.gpu.placed import facts_of, layout_of
 from hipsr_dsl.ir.program import Op, Program, Value
 
 # A sum of terms with integer factors. A term is a scalar, a bit of the element's index, or 0 for a constant.
@@ -51,7 +49,7 @@ class Ownership:
                 return False
             span = 2 * step
         return first_steps == second_steps and all(
-            factor * (cast(Placed, term).facts.divisor if term else 1) % span == 0
+            factor * (facts_of(term).divisor if isinstance(term, Value) else 1) % span == 0
             for term in first.keys() | second.keys()
             for factor in self._differences(term, first, second, is_earlier_trip)
         )
@@ -71,7 +69,17 @@ class Ownership:
     def _expand(self, op: Op, depth: int) -> Form | None:
         if op.name == "iota":
             return {bit: bit for bit in bits_in(op.result.type.size - 1)}
-        if op.name not in ("broadcast", "reshape", "transpose", "arith.extsi", "arith.addi", "arith.muli"):
+        if op.name not in (
+            "broadcast",
+            "reshape",
+            "transpose",
+            "arith.extsi",
+            "arith.trunci",
+            "arith.addi",
+            "arith.muli",
+        ):
+            return None
+        if op.result.type.bits < 32 or op.operands[0].type.bits < 32:
             return None
         forms = [
             form

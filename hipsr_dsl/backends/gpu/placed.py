@@ -65,6 +65,10 @@ def layout_of(value: Value) -> Layout:
     return cast(Placed, value).layout
 
 
+def facts_of(value: Value) -> Facts:
+    return cast(Placed, value).facts
+
+
 def append(block: Block, name: str, operands: Sequence[Value], result: V, source: Op, **attributes: Any) -> V:
     """Add an op that serves `source`, and is reported at its line."""
     result.op = Op(name, list(operands), [result], attributes, location=source.location)

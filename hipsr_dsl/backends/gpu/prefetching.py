@@ -55,17 +55,14 @@ def _prefetch(loop: Op, outer: Block, aliasing: Aliasing) -> None:
     }
     if not chosen:
         return
-    start, stop = loop.operands[:2]
     before = Block()
-    first = Trip(
-        loop, before, dict(zip(body.arguments, [start, *loop.operands[3:]], strict=True)), start, stop
-    )
+    first = Trip.first(loop, before)
     starts = [first.copy_of(load.result) for load in chosen]
     place = outer.ops.index(loop)
     outer.ops[place:place] = before.ops
 
     rebuilt = Block()
-    this_trip = Trip(loop, rebuilt, dict(zip(body.arguments, body.arguments, strict=True)))
+    this_trip = Trip.current(loop, rebuilt)
     next_trip = this_trip.following()
     this_trip.copies.update((load.result, load.result) for load in chosen)
     refills = {}
@@ -117,34 +114,41 @@ def can_run_early(load: Op, body: Block, movable: set[Op]) -> bool:
 
 
 class Trip:
-    """Recomputes values of a loop's body for one trip. Its loads are masked off if `index` reaches `stop`."""
+    """Recomputes values of a loop's body for one trip. Its loads are masked off unless it `happens`."""
 
     def __init__(
         self,
         loop: Op,
         block: Block,
         copies: dict[Value, Value],
-        index: Value | None = None,
-        stop: Value | None = None,
+        happens: Value | None = None,
         previous: Trip | None = None,
     ) -> None:
         body = loop.blocks[0]
         self.copies, self._block, self._previous = copies, block, previous
         self._loop, self._in_body = loop, set(body.ops)
         self._yields = dict(zip(body.arguments[1:], body.yields, strict=True))
-        self._happens = None
-        if index and stop:
-            happens = Placed(Type("i1"), layout=layout_of(index))
-            self._happens = append(block, "arith.cmpi", [index, stop], happens, loop, predicate="slt")
-            if previous and previous._happens:  # Two steps past the end, the index may have wrapped.
-                both = [previous._happens, self._happens]
-                self._happens = append(block, "arith.andi", both, replace(happens), loop)
+        self._happens = happens
+
+    @staticmethod
+    def first(loop: Op, block: Block) -> Trip:
+        (start, stop, _, *carried), arguments = loop.operands, loop.blocks[0].arguments
+        enters = _compare(block, "slt", start, stop, loop)
+        return Trip(loop, block, dict(zip(arguments, [start, *carried], strict=True)), enters)
+
+    @staticmethod
+    def current(loop: Op, block: Block) -> Trip:
+        return Trip(loop, block, {argument: argument for argument in loop.blocks[0].arguments})
 
     def following(self) -> Trip:
-        loop, index = self._loop, self._loop.blocks[0].arguments[0]
+        loop, block, index = self._loop, self._block, self._loop.blocks[0].arguments[0]
         stop, step = loop.operands[1:3]
-        stepped = append(self._block, "arith.addi", [self.copies[index], step], replace(index), loop)
-        return Trip(loop, self._block, {index: stepped}, stepped, stop, self)
+        stepped = append(block, "arith.addi", [self.copies[index], step], replace(index), loop)
+        left = append(block, "arith.subi", [stop, self.copies[index]], replace(index), loop)
+        happens = _compare(block, "ugt", left, step, loop)
+        if self._happens:
+            happens = append(block, "arith.andi", [self._happens, happens], replace(happens), loop)
+        return Trip(loop, block, {index: stepped}, happens, self)
 
     def copy_of(self, value: Value) -> Value:
         if value not in self.copies:
@@ -162,3 +166,8 @@ class Trip:
                 self._block, "arith.andi", [operands[2], everywhere], replace(operands[2]), op
             )
         return append(self._block, op.name, operands, replace(op.result), op, **op.attributes)
+
+
+def _compare(block: Block, predicate: str, left: Value, right: Value, loop: Op) -> Value:
+    condition = Placed(Type("i1"), layout=layout_of(left))
+    return append(block, "arith.cmpi", [left, right], condition, loop, predicate=predicate)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,6 +38,17 @@ def optimise(text: str, machine: Machine, level: int = 2) -> llvm.ModuleRef:
     tuning.loop_interleaving = tuning.loop_unrolling = False
     builder = llvm.create_pass_builder(_target_machine(machine), tuning)
     builder.getModulePassManager().run(module, builder)
+    return module
+
+
+def run_passes(text: str, machine: Machine, names: Sequence[str]) -> llvm.ModuleRef:
+    """Parse, verify and run just these passes, as llvmlite names them."""
+    module, passes = parse(text, machine), llvm.create_new_module_pass_manager()
+    for name in names:
+        getattr(passes, f"add_{name}_pass")()
+    passes.run(
+        module, llvm.create_pass_builder(_target_machine(machine), llvm.create_pipeline_tuning_options())
+    )
     return module
 
 
