@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 
 @dataclass(frozen=True, eq=False)
 class dtype:
@@ -82,6 +84,13 @@ class dtype:
 
     def __repr__(self) -> str:
         return self.name
+
+
+def numpy_dtype(array_name: str) -> np.dtype:
+    """`ml_dtypes` teaches NumPy bfloat16 and fp8. It takes over a second to import, so it waits until then."""
+    if array_name not in np.sctypeDict:
+        import ml_dtypes  # noqa: F401
+    return np.dtype(array_name)
 
 
 def _named(name: str) -> dtype:

@@ -55,7 +55,5 @@ def _slot(parameter: Parameter, value: int | float) -> bytes:
     dtype = dtypes.BY_NAME[parameter.dtype]
     if parameter.is_tensor or dtype.kind != "float":
         return struct.pack("Q", int(value) % (1 << 64))
-    if dtype.array_name not in np.sctypeDict:
-        import ml_dtypes  # noqa: F401  # It teaches NumPy the names of bfloat16 and fp8.
     with np.errstate(over="ignore"):
-        return np.array(value, dtype.array_name).tobytes().ljust(_SLOT_BYTES, b"\0")
+        return np.array(value, dtypes.numpy_dtype(dtype.array_name)).tobytes().ljust(_SLOT_BYTES, b"\0")

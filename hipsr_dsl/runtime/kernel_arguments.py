@@ -25,10 +25,8 @@ class ArgumentPacker:
         formats = ["Q" if parameter.is_tensor else _FORMATS.get(parameter.dtype) for parameter in parameters]
         for index, format in enumerate(formats):
             if format is None:
-                import ml_dtypes
-
                 name = dtypes.BY_NAME[parameters[index].dtype].array_name
-                self._narrow_floats[index] = dtype = np.dtype(getattr(ml_dtypes, name, name))
+                self._narrow_floats[index] = dtype = dtypes.numpy_dtype(name)
                 formats[index] = "H" if dtype.itemsize == 2 else "B"
         self.layout = struct.Struct("@" + "".join(filter(None, formats)))
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import ml_dtypes
 import numpy as np
 
 from hipsr_dsl import dtypes
@@ -47,8 +46,11 @@ def llvm_element(element: str) -> str:
 
 
 def element_constant(element: str, number: int | float, lanes: int = 1) -> Value:
-    if dtype := _HELD_AS_BITS.get(element):
-        number = np.array(number, getattr(ml_dtypes, dtype.array_name)).view(f"u{dtype.itemsize}").item()
+    if element == "bf16":  # The upper half of a float32, rounded to even.
+        bits = np.float32(number).view(np.uint32).item()
+        number = 0x7FC0 if number != number else (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    elif dtype := _HELD_AS_BITS.get(element):
+        number = np.array(number, dtypes.numpy_dtype(dtype.array_name)).view(f"u{dtype.itemsize}").item()
     return constant(vector_of(llvm_element(element), lanes), number)
 
 

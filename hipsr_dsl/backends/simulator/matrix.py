@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from hipsr_dsl.backends.llvm.builder import Module, Value, element_of, lanes_of, vector_of
@@ -14,6 +13,7 @@ from hipsr_dsl.backends.llvm.elementwise import widen_bfloat
 from hipsr_dsl.backends.simulator.lane import LaneCode, size_of
 from hipsr_dsl.backends.simulator.state import MAX_MATRIX_ELEMENTS, Wave, require
 from hipsr_dsl.backends.simulator.words import Word
+from hipsr_dsl.dtypes import numpy_dtype
 
 Place = Callable[[int, int], tuple[int, int]]  # From a lane and one of its elements to a row and a column.
 
@@ -31,7 +31,7 @@ class Registers(NamedTuple):
 
 def decode(code: LaneCode, operand: Value, format: str) -> Value:
     """The elements packed in `operand`, as f64. `format` is a dtype's name in NumPy or ml_dtypes."""
-    dtype = np.dtype(getattr(ml_dtypes, format, format))
+    dtype = numpy_dtype(format)
     count = size_of(operand.type) // dtype.itemsize
     bits = code.bitcast(operand, vector_of(f"i{8 * dtype.itemsize}", count))
     if dtype.kind in "iu":
