@@ -1,5 +1,6 @@
 """Triton-style tile kernels that run fast on any CPU and compile for AMD GPUs."""
 
+from hipsr_dsl.compat.triton_switch import use_as_triton
 from hipsr_dsl.errors import (
     CacheWarning,
     CompileError,
@@ -44,4 +45,5 @@ __all__ = [
     "kernel",
     "next_power_of_2",
     "record_launches",
+    "use_as_triton",
 ]

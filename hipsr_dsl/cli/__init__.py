@@ -19,6 +19,7 @@ from hipsr_dsl.version import __version__
 SUBCOMMANDS: dict[str, str] = {  # The name of the module, and its line in the help.
     "check": "compile the kernels that a script launches for GPUs, and hold them to budgets",
     "opt": "read and verify hipsr, run passes over it, and print it",
+    "run": "run a Python program with `import triton` giving this project",
 }
 
 

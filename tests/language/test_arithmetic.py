@@ -138,7 +138,7 @@ def test_casts(target):
 def test_boolean_operators(target):
     @hipsr.kernel
     def operate(a, b):
-        return a and b, a or b, not a, ~(a > 0), 0 < a < 3, (a > 0) & True, a in (1, 5), False and 1 / 0
+        return a and b, a or b, not a, ~(a > 0), 0 < a < 3, (a > 0) & True, a in (1, 5), a is None and 1 / 0
 
     a, b = i32([0, 1, 2, 5]), i32([0, 0, 1, 4])
     both, either = (a != 0) & (b != 0), (a != 0) | (b != 0)

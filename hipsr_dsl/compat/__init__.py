@@ -1,0 +1,1 @@
+"""Working with other projects: Triton's host API, and PyTorch."""
