@@ -16,6 +16,7 @@ from hipsr_dsl.jit.compiled import CompiledKernel
 from hipsr_dsl.jit.config import Config
 from hipsr_dsl.jit.kernel import Kernel, kernel
 from hipsr_dsl.jit.recording import record_launches
+from hipsr_dsl.jit.text_kernel import load_mlir
 from hipsr_dsl.jit.wrappers import heuristics
 from hipsr_dsl.language.blocks import TensorDescriptor
 from hipsr_dsl.language.markers import In, InOut, Out
@@ -43,6 +44,7 @@ __all__ = [
     "count_accesses",
     "heuristics",
     "kernel",
+    "load_mlir",
     "next_power_of_2",
     "record_launches",
     "use_as_triton",

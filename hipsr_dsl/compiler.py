@@ -9,11 +9,12 @@ from hipsr_dsl.artifact import Artifact, Parameter
 from hipsr_dsl.backends.output import symbol_for
 from hipsr_dsl.frontend.kernel import build_module
 from hipsr_dsl.ir import mlir
+from hipsr_dsl.ir.interface import complete_interface, restate_facts
 from hipsr_dsl.ir.program_reader import read_program
-from hipsr_dsl.ir.syntax import print_module
+from hipsr_dsl.ir.syntax import parse_module, print_module
 from hipsr_dsl.ir.verifier import verify
 from hipsr_dsl.passes.pipeline import run_pipeline
-from hipsr_dsl.signature import Options, Signature, TensorSpec
+from hipsr_dsl.signature import Options, ScalarSpec, Signature, TensorSpec
 from hipsr_dsl.source import DeviceFunction
 from hipsr_dsl.targets import CpuTarget, Target, host_cpu
 
@@ -23,6 +24,39 @@ def compile_function(
 ) -> Artifact:
     with mlir.new_context(), mlir.ir.Location.unknown():
         return compile_module(build_module(function, signature, target), target, options)
+
+
+def texts_of(function: DeviceFunction, signature: Signature, target: Target) -> tuple[str, str]:
+    """A kernel's hipsr, without and with source locations."""
+    with mlir.new_context(), mlir.ir.Location.unknown():
+        module = build_module(function, signature, target)
+        return print_module(module), print_module(module, locations=True)
+
+
+def interface_of(text: str, file: str) -> tuple[str, dict[str, TensorSpec | ScalarSpec]]:
+    """The name of the kernel that `text` holds, and what it assumes of each argument."""
+    with mlir.new_context(), mlir.ir.Location.unknown():
+        module = parse_module(text, file)
+        complete_interface(module)
+        program = read_program(module)
+    return program.name, {argument.name: argument.spec for argument in program.arguments}
+
+
+def compile_text(text: str, file: str, signature: Signature, target: Target, options: Options) -> Artifact:
+    with mlir.new_context(), mlir.ir.Location.unknown():
+        return compile_module(_specialised(text, file, signature), target, options)
+
+
+def locate_text(text: str, file: str, signature: Signature) -> str:
+    with mlir.new_context(), mlir.ir.Location.unknown():
+        return print_module(_specialised(text, file, signature), locations=True)
+
+
+def _specialised(text: str, file: str, signature: Signature) -> mlir.ir.Module:
+    module = parse_module(text, file)
+    complete_interface(module)
+    restate_facts(module, signature)
+    return module
 
 
 def compile_module(module: mlir.ir.Module, target: Target, options: Options) -> Artifact:

@@ -97,7 +97,9 @@ def _read_argument(memref: mlir.ir.MemRefType, facts: mlir.ir.DictAttr, is_out: 
 
     name, dtype = facts["tile.name"].value, dtypes.BY_NAME[facts["tile.dtype"].value]
     if memref.rank == 0:
-        return Argument(name, ScalarSpec(dtype, holds("divisible")), "in", Value(Type(dtype.mlir_name)))
+        return Argument(
+            name, ScalarSpec(dtype, holds("divisible"), holds("nonzero")), "in", Value(Type(dtype.mlir_name))
+        )
     role: Literal["in", "out", "inout"] = ("inout" if holds("inout") else "out") if is_out else "in"
     spec = TensorSpec(dtype, holds("aligned"), holds("large"), holds("reversed"), holds("overlaps"))
     return Argument(name, spec, role, Value(Type("ptr")))

@@ -14,6 +14,7 @@ from hipsr_dsl import settings
 from hipsr_dsl.artifact import Artifact
 from hipsr_dsl.cache import keys, records
 from hipsr_dsl.cache.store import KERNEL, SUPPORT, Store
+from hipsr_dsl.errors import HipsrError
 from hipsr_dsl.jit.dependencies import Dependencies
 from hipsr_dsl.signature import ArgumentSpec, ConstantSpec, Options, Signature, TupleSpec, describe
 from hipsr_dsl.source import DeviceFunction
@@ -33,10 +34,14 @@ def find_dependencies(
         _add_argument(found, name, spec)
     found.add_kernel(function)
     found.finish()
-    found.key["target"] = _describe_target(target)
-    found.key |= {f"option {name}": str(value) for name, value in dataclasses.asdict(options).items()}
-    found.key["compiler"] = keys.compiler_identity()
+    found.key |= toolchain_key(target, options)
     return found
+
+
+def toolchain_key(target: Target, options: Options) -> dict[str, str]:
+    """The part of a key that is not about the kernel."""
+    chosen = {f"option {name}": str(value) for name, value in dataclasses.asdict(options).items()}
+    return {"target": _describe_target(target), **chosen, "compiler": keys.compiler_identity()}
 
 
 def _add_argument(found: Dependencies, name: str, spec: ArgumentSpec) -> None:
@@ -61,10 +66,22 @@ def obtain_kernel(
     function: DeviceFunction, signature: Signature, target: Target, options: Options, found: Dependencies
 ) -> tuple[str, Artifact]:
     """The entry's id and its artifact."""
-    # Moving a kernel costs no compilation, unless its code reports line numbers when it runs.
+
+    def build() -> Artifact:
+        from hipsr_dsl import compiler
+
+        return compiler.compile_function(function, signature, target, options)
+
     places = [(reached.file, reached.tree.lineno, reached.text) for reached in found.functions]
-    placed_key = found.key | {"position in the file": keys.digest(repr(places))}
-    store, ids = Store(), (keys.id_of(found.key), keys.id_of(placed_key))
+    return obtain_artifact(found.key, repr(places), f"{function.file}:{function.tree.lineno}", build)
+
+
+def obtain_artifact(
+    key: dict[str, str], position: str, origin: str, build: Callable[[], Artifact]
+) -> tuple[str, Artifact]:
+    # Moving a kernel costs no compilation, unless its code reports line numbers when it runs.
+    placed_key = key | {"position in the file": keys.digest(position)}
+    store, ids = Store(), (keys.id_of(key), keys.id_of(placed_key))
 
     def stored() -> dict[str, Any] | None:
         return store.load(KERNEL, ids[0]) or store.load(KERNEL, ids[1])
@@ -72,32 +89,23 @@ def obtain_kernel(
     if (entry := stored()) is None:
         with LOCK, store.building(ids[0]):
             if (entry := stored()) is None:
+                debug(f"compiling {key['kernel']} for {key['target'].split()[0]}")
                 started = time.perf_counter()
-                artifact = _compile(function, signature, target, options, found.key)
-                key = placed_key if artifact.reports else found.key
+                artifact = build()
+                key = placed_key if artifact.reports else key
                 entry = {
                     "key": key,
-                    "origin": f"{function.file}:{function.tree.lineno}",
+                    "origin": origin,
                     "created": time.time(),
                     "compile_seconds": time.perf_counter() - started,
                     "artifact": records.from_artifact(artifact),
                 }
+                for stage, text in artifact.stages.items():
+                    debug(f"the {stage} stage of {artifact.name}:\n{text}")
                 store.save(KERNEL, keys.id_of(key), entry)
                 return keys.id_of(key), artifact
-    debug(f"{function.fn.__name__} for {target.name} is in the cache as {entry['id']}")
+    debug(f"{key['kernel']} for {entry['artifact']['target']} is in the cache as {entry['id']}")
     return entry["id"], records.to_artifact(entry["artifact"])
-
-
-def _compile(
-    function: DeviceFunction, signature: Signature, target: Target, options: Options, key: keys.Key
-) -> Artifact:
-    from hipsr_dsl import compiler
-
-    debug(f"compiling {function.fn.__name__} for {target.name}")
-    artifact = compiler.compile_function(function, signature, target, options)
-    for stage, text in artifact.stages.items():
-        debug(f"the {stage} stage of {artifact.name}:\n{text}")
-    return artifact
 
 
 def obtain_simulation(artifact: Artifact) -> Artifact:
@@ -111,7 +119,7 @@ def obtain_simulation(artifact: Artifact) -> Artifact:
     source = repr(
         (artifact.target, artifact.parameters, artifact.resources, artifact.reports, artifact.stages)
     )
-    return records.to_artifact(_obtain_support(f"simulation {keys.digest(source)}", build))
+    return records.to_artifact(obtain_support(f"simulation {keys.digest(source)}", build))
 
 
 def obtain_launcher(architecture: str) -> bytes:
@@ -120,11 +128,11 @@ def obtain_launcher(architecture: str) -> bytes:
 
         return {"binary": build_launcher(architecture)}
 
-    return _obtain_support(f"launcher {architecture}", build)["binary"]
+    return obtain_support(f"launcher {architecture}", build)["binary"]
 
 
-def _obtain_support(name: str, build: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """Host code that is no kernel of the user's."""
+def obtain_support(name: str, build: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """What is no kernel of the user's: host code, or the plan of a traced function."""
     store = Store()
     id = keys.id_of({"support": name, "host": host_cpu().identity, "compiler": keys.compiler_identity()})
     if (entry := store.load(SUPPORT, id)) is None:
@@ -139,6 +147,17 @@ def assembly_of(artifact: Artifact, target: Target) -> str:
         from hipsr_dsl import compiler
 
         return compiler.assembly(artifact.stages["llvm"], target)
+
+
+def located_text(function: DeviceFunction, signature: Signature, target: Target, plain: str) -> str:
+    """The "hipsr" stage with source locations. A kernel that moves keeps its entry, so it has none."""
+    with LOCK:
+        from hipsr_dsl import compiler
+
+        without, located = compiler.texts_of(function, signature, target)
+    if without != plain:
+        raise HipsrError(f"something that {function.fn.__name__} reads has changed since it was compiled")
+    return located
 
 
 def debug(message: str) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,14 +17,22 @@ class CompiledKernel:
     """What `kernel.compile(...)` and a launch return."""
 
     def __init__(
-        self, id: str, artifact: Artifact, signature: Signature, target: Target, options: Options
+        self,
+        id: str,
+        artifact: Artifact,
+        signature: Signature,
+        target: Target,
+        options: Options,
+        locate: Callable[[], str] | None = None,
     ) -> None:
         self.id = id
         self.name = artifact.name
         self.target = artifact.target
         self.binary = artifact.binary
         self.resources = dict(artifact.resources)
-        self.asm: Mapping[str, str] = _Stages(artifact, target)
+        self.asm: Mapping[str, str] = Stages(
+            artifact.stages, {"isa": lambda: compilation.assembly_of(artifact, target)}, locate
+        )
         self._artifact, self._signature, self._target, self._options = artifact, signature, target, options
         self._loaded: dict[int | None, Any] = {}  # By GPU number; None is the host.
         # Where autotuning chose it: the values of the key, and the keywords of the configuration.
@@ -62,24 +70,30 @@ class CompiledKernel:
         return f"<compiled kernel {self.name} for {self.target}, {self.id[:8]}>"
 
 
-class _Stages(Mapping[str, str]):
-    """The text of each stage. The assembly is made when it is first asked for."""
+class Stages(Mapping[str, str]):
+    """The text of each stage. Those of `later` are made when first asked for."""
 
-    def __init__(self, artifact: Artifact, target: Target) -> None:
-        self._artifact, self._target, self._texts = artifact, target, dict(artifact.stages)
+    def __init__(
+        self,
+        texts: Mapping[str, str],
+        later: Mapping[str, Callable[[], str]],
+        locate: Callable[[], str] | None,
+    ) -> None:
+        self._names, self._texts = (*texts, *later), dict(texts)
+        self._makers = {**later, **({"hipsr+locations": locate} if locate else {})}
 
     def __getitem__(self, stage: str) -> str:
         if stage not in self:
             raise KeyError(f"there is no stage {stage!r}; the stages are {', '.join(self)}")
         if stage not in self._texts:
-            self._texts[stage] = compilation.assembly_of(self._artifact, self._target)
+            self._texts[stage] = self._makers[stage]()
         return self._texts[stage]
 
     def __contains__(self, stage: object) -> bool:
-        return stage == "isa" or stage in self._artifact.stages
+        return stage in self._texts or stage in self._makers
 
     def __iter__(self) -> Iterator[str]:
-        return iter((*self._artifact.stages, "isa"))
+        return iter(self._names)
 
     def __len__(self) -> int:
-        return len(self._artifact.stages) + 1
+        return len(self._names)

@@ -11,17 +11,14 @@ from hipsr_dsl.cache import keys
 from hipsr_dsl.jit import compilation
 from hipsr_dsl.jit.compiled import CompiledKernel
 from hipsr_dsl.jit.dependencies import Dependencies
-from hipsr_dsl.jit.execution import place_of
-from hipsr_dsl.jit.launchable import Launchable, Variant
-from hipsr_dsl.jit.options import options_for
+from hipsr_dsl.jit.launchable import Compilable, Variant
 from hipsr_dsl.jit.parameters import Parameter, parameters_of
-from hipsr_dsl.jit.specialise import specialise
 from hipsr_dsl.signature import Options, Signature
 from hipsr_dsl.source import DeviceFunction
-from hipsr_dsl.targets import Target, find_target
+from hipsr_dsl.targets import Target
 
 
-class Kernel(DeviceFunction, Launchable):
+class Kernel(DeviceFunction, Compilable):
     """A function in the kernel language. Launch it as `kernel[grid](...)`, or call it from another kernel."""
 
     def __init__(
@@ -33,7 +30,7 @@ class Kernel(DeviceFunction, Launchable):
         if not inspect.isfunction(fn) or fn.__code__.co_name == "<lambda>":
             raise TypeError(f"a kernel must be a function defined with `def`, not {fn!r}")
         DeviceFunction.__init__(self, fn)
-        Launchable.__init__(self)
+        Compilable.__init__(self)
         self.do_not_specialize = list(do_not_specialize or ())
         self.do_not_specialize_on_alignment = list(do_not_specialize_on_alignment or ())
         self._compiled: dict[str, CompiledKernel] = {}
@@ -42,23 +39,17 @@ class Kernel(DeviceFunction, Launchable):
     def _parameters(self) -> tuple[Parameter, ...]:  # type: ignore[override]
         return parameters_of(self.fn, self.do_not_specialize, self.do_not_specialize_on_alignment)
 
-    def compile(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> CompiledKernel:
-        """Compile without running. The arguments are examples, and may be host arrays for any target."""
-        return self._compile(args, kwargs, target)
-
-    def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any], target: str | None) -> CompiledKernel:
-        arguments, keywords = self._binder.bind(*args, **kwargs)
-        call = specialise(self._parameters, arguments)
-        machine = place_of(call.tensors).target if target is None else find_target(target)
-        options = options_for(self.__name__, keywords, call.signature, machine)
-        return self._variant(call.signature, machine, options).compiled
-
     def _find_variant(self, signature: Signature, target: Target, options: Options) -> Variant:
         found = compilation.find_dependencies(self, signature, target, options)
         id = keys.id_of(found.key)
         if id not in self._compiled:
             entry_id, artifact = compilation.obtain_kernel(self, signature, target, options, found)
-            self._compiled.setdefault(id, CompiledKernel(entry_id, artifact, signature, target, options))
+            locate = functools.partial(
+                compilation.located_text, self, signature, target, artifact.stages["hipsr"]
+            )
+            self._compiled.setdefault(
+                id, CompiledKernel(entry_id, artifact, signature, target, options, locate)
+            )
         return Variant(self._compiled[id], found.guards, signature)
 
     # Triton's names

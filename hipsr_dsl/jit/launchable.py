@@ -21,7 +21,7 @@ from hipsr_dsl.jit.options import options_for, three_axes
 from hipsr_dsl.jit.parameters import Parameter
 from hipsr_dsl.jit.specialise import specialise
 from hipsr_dsl.signature import ArgumentSpec, ConstantSpec, Options, Signature, TupleSpec
-from hipsr_dsl.targets import Target
+from hipsr_dsl.targets import Target, find_target
 
 
 class Variant(NamedTuple):
@@ -97,6 +97,19 @@ class Launchable:
             args = tuple(arguments[name] for name, *_ in positional)
         by_keyword = {name: arguments[name] for name, *_ in self._parameters[len(positional) :]}
         return recording.Launch(self, grid, args, by_keyword | keywords)
+
+
+class Compilable(Launchable):
+    def compile(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> CompiledKernel:
+        """Compile without running. The arguments are examples, and may be host arrays for any target."""
+        return self._compile(args, kwargs, target)
+
+    def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any], target: str | None) -> CompiledKernel:
+        arguments, keywords = self._binder.bind(*args, **kwargs)
+        call = specialise(self._parameters, arguments)
+        machine = place_of(call.tensors).target if target is None else find_target(target)
+        options = options_for(self.__name__, keywords, call.signature, machine)
+        return self._variant(call.signature, machine, options).compiled
 
 
 def _call_key(spec: ArgumentSpec) -> Hashable:

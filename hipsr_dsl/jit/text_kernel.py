@@ -1,0 +1,104 @@
+"""Kernels whose source is hipsr text: a user's `.mlir` file, or what a traced function was lowered to."""
+
+from __future__ import annotations
+
+import dataclasses
+import keyword
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+from hipsr_dsl.artifact import Artifact
+from hipsr_dsl.cache import keys
+from hipsr_dsl.jit import compilation
+from hipsr_dsl.jit.compiled import CompiledKernel
+from hipsr_dsl.jit.guards import Guards
+from hipsr_dsl.jit.launchable import Compilable, Variant
+from hipsr_dsl.jit.parameters import Parameter
+from hipsr_dsl.signature import ArgumentSpec, Options, ScalarSpec, Signature, TensorSpec, describe
+from hipsr_dsl.targets import Target
+
+
+class TextKernel(Compilable):
+    """`assumed` is what the text says of each argument. `origin` is where the text came from."""
+
+    def __init__(
+        self,
+        name: str,
+        assumed: Mapping[str, TensorSpec | ScalarSpec],
+        text_for: Callable[[Target], str],
+        origin: str,
+    ) -> None:
+        super().__init__()
+        self.__name__, self._text_for, self._origin = name, text_for, origin
+        self._assumed = dict(zip(_identifiers(assumed), assumed.values(), strict=True))
+        self._parameters = tuple(
+            Parameter(name, dtype=spec.dtype, specialised=False, specialised_on_alignment=spec.divisible)
+            if isinstance(spec, ScalarSpec)
+            else Parameter(name, specialised_on_alignment=spec.aligned)
+            for name, spec in self._assumed.items()
+        )
+
+    def _find_variant(self, signature: Signature, target: Target, options: Options) -> Variant:
+        facts = {name: self._reconcile(name, spec) for name, spec in signature.items()}
+        text, origin = self._text_for(target), self._origin
+        key = {"kernel": self.__name__, "hipsr text": keys.digest(text)}
+        key |= {f"argument {name}": describe(spec) for name, spec in facts.items()}
+        key |= compilation.toolchain_key(target, options)
+
+        def build() -> Artifact:
+            from hipsr_dsl import compiler
+
+            return compiler.compile_text(text, origin, facts, target, options)
+
+        def locate() -> str:
+            with compilation.LOCK:
+                from hipsr_dsl import compiler
+
+                return compiler.locate_text(text, origin, facts)
+
+        id, artifact = compilation.obtain_artifact(key, origin, origin, build)
+        return Variant(CompiledKernel(id, artifact, facts, target, options, locate), Guards(), signature)
+
+    def _reconcile(self, name: str, given: ArgumentSpec) -> ArgumentSpec:
+        """Facts that only back ends use follow the argument. Those that shaped the body must hold."""
+        assumed = self._assumed[name]
+        subject = f"`{name}` of {self.__name__}()"
+        if type(given) is not type(assumed) or given.dtype is not assumed.dtype:  # type: ignore[union-attr]
+            wanted = f"{assumed.dtype.array_name} {'tensor' if isinstance(assumed, TensorSpec) else 'number'}"
+            raise TypeError(f"{subject} must be a {wanted}, not {describe(given).partition(',')[0]}")
+        if isinstance(given, ScalarSpec) and isinstance(assumed, ScalarSpec):
+            return dataclasses.replace(given, nonzero=given.nonzero and assumed.nonzero)
+        assert isinstance(given, TensorSpec) and isinstance(assumed, TensorSpec)
+        if given.large and not assumed.large:
+            raise ValueError(f"{subject} spans 2 GiB or more, and is not marked tile.large")
+        hazards = {fact: True for fact in ("large", "reversed", "overlaps") if getattr(assumed, fact)}
+        return dataclasses.replace(given, **hazards)  # type: ignore[arg-type]
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.__name__} from {self._origin}>"
+
+
+def _identifiers(names: Iterable[str]) -> list[str]:
+    """Python parameters for names that may be any text, such as `t.0` for the item of a tuple."""
+    chosen: list[str] = []
+    for name in names:
+        word = name if name.isidentifier() else re.sub(r"\W|^(?=\d)|^$", "_", name, flags=re.ASCII)
+        word = f"_{word}" if word.startswith("_h_") else word
+        while word in chosen or keyword.iskeyword(word) or word == "__debug__":
+            word += "_"
+        chosen.append(word)
+    return chosen
+
+
+def load_mlir(path: str | os.PathLike[str]) -> TextKernel:
+    """The kernel in a `.mlir` file, such as a saved `.asm["hipsr"]`. It takes the run-time arguments only."""
+    file = os.fspath(path)
+    with compilation.LOCK:
+        from hipsr_dsl import compiler
+        from hipsr_dsl.ir.syntax import read_text
+
+        text = read_text(Path(file), file)
+        name, assumed = compiler.interface_of(text, file)
+    return TextKernel(name, assumed, lambda target: text, file)
