@@ -41,13 +41,9 @@ class Cuda(Driver):
         return [self._describe(number) for number in range(count)]
 
     def _describe(self, number: int) -> Device:
-        device, attributes = self.call("cuDeviceGet", number), self.api.CUdevice_attribute
-        major, minor = (
-            self.call(
-                "cuDeviceGetAttribute", attributes[f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}"], device
-            )
-            for part in ("MAJOR", "MINOR")
-        )
+        device, kinds = self.call("cuDeviceGet", number), self.api.CUdevice_attribute
+        major = self.call("cuDeviceGetAttribute", kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
+        minor = self.call("cuDeviceGetAttribute", kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
         name = self.call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode()
         return Device(number, name, f"sm_{major}{minor}", self.call("cuDeviceTotalMem", device))
 

@@ -1,0 +1,212 @@
+"""Uses of a GPU. A process opens one runtime for good, so `test_launching.py` gives each scenario its own."""
+
+import ctypes
+import gc
+import os
+import shutil
+import struct
+import sys
+import threading
+import weakref
+
+import numpy as np
+import pytest
+from device import stand_in
+
+import hipsr_dsl as hipsr
+import hipsr_dsl.language as tl
+from hipsr_dsl.runtime.gpu import driver_for, loaded_libraries
+
+VENDORS = {"amd": (stand_in.Hip, "gfx942", "gfx1100"), "nvidia": (stand_in.Cuda, "sm_90", "sm_80")}
+SCENARIOS = []  # With the vendors that each applies to.
+
+
+def scenario(*vendors):
+    return lambda function: SCENARIOS.extend((vendor, function) for vendor in vendors or VENDORS)
+
+
+def start(vendor, devices=1):
+    runtime, *targets = VENDORS[vendor]
+    if vendor == "nvidia":
+        ctypes.CDLL(runtime.FILE)  # As the library that made the arrays would have.
+    return runtime(*targets[:devices])
+
+
+@hipsr.kernel
+def scale(flag, n: tl.int32, x, factor: tl.float16, y, shift: tl.int64):
+    i = tl.program_id(0) * 64 + tl.arange(0, 64)
+    scaled = tl.load(x + i, mask=i < n) * factor + shift
+    tl.store(y + i, tl.where(flag, -scaled, scaled), mask=i < n)
+
+
+def double(x, y, grid=(1,)):
+    return scale[grid](False, x.host.size, x, 2.0, y, 0)
+
+
+@scenario()
+def a_launch_passes_its_grid_stream_and_arguments(vendor):
+    gpu = start(vendor)
+    stream = gpu.new_stream()
+    x, y = gpu.array(range(100), stream=stream), gpu.array([9] * 100, stream=stream)
+
+    scale[(2, 3, 4)](True, 99, x, 1.5, y, -(2**33))
+
+    (launch,) = gpu.launches
+    assert (launch.grid, launch.stream) == ((2, 3, 4), stream)
+    sent = True, 99, x.host.ctypes.data, 1.5, y.host.ctypes.data, -(2**33)
+    assert list(launch.arguments.values()) == list(map(struct.pack, "?iQeQq", sent))
+    assert vendor == "nvidia" or list(launch.arguments) == ["flag", "n", "x", "factor", "y", "shift"]
+    assert (y.host == 9).all(), "the launch does not wait"
+    gpu.finish()
+    assert y.host.tolist() == [*-(x.host[:99] * 1.5 - np.float32(2**33)), 9]
+
+
+@scenario()
+def each_device_has_its_own_module_and_the_current_device_is_kept(vendor):
+    gpu = start(vendor, devices=2)
+    pairs = [(gpu.array([1, 2], device=device), gpu.array([0, 0], device=device)) for device in (1, 0, 1)]
+
+    targets = [double(x, y).target for x, y in pairs]
+
+    assert targets == [gpu.targets[device] for device in (1, 0, 1)]
+    assert [launch.device for launch in gpu.launches] == [1, 0, 1] and gpu.current == 0
+    assert sum(call.endswith("ModuleLoadData") for call in gpu.calls) == 2
+    gpu.finish()
+    assert all(y.host.tolist() == [2, 4] for _, y in pairs)
+    with pytest.raises(ValueError, match="`x` is on GPU 1, `y` is on GPU 0"):
+        double(pairs[0][0], pairs[1][1])
+    with pytest.raises(ValueError, match="the host has `y` and a GPU has `x`"):
+        double(pairs[0][0], np.zeros(2, np.float32))
+
+
+@scenario()
+def tensors_live_until_their_launch_is_done(vendor):
+    gpu = start(vendor)
+    x, y = gpu.array([1, 2]), gpu.array([0, 0])
+    watched = weakref.ref(x)
+    double(x, y)
+    del x
+    double(y, y)
+    gc.collect()
+    assert watched() is not None
+
+    gpu.finish()
+    double(y, y)
+    gc.collect()
+    assert watched() is None
+    assert sum(hasattr(handle, "has_happened") for handle in gpu.handles.values()) == 1, "events are freed"
+
+
+@scenario()
+def failures_are_named_and_leave_the_kernel_usable(vendor):
+    gpu = start(vendor)
+    x, y = gpu.array([1, 2]), gpu.array([0, 0])
+    driver = driver_for(vendor)
+    for function, status, name in [
+        (driver.prefix + "ModuleLoadData", 209, "(?i)no_?binary_?for_?gpu"),
+        (driver.prefix + "ModuleGetFunction", 500, "(?i)not_?found"),
+        (driver.launch_kernel, 701, "(?i)launch_?out_?of_?resources"),
+        (driver.launch_kernel, 54321, "54321"),
+    ]:
+        gpu.failures = {function: status}
+        with pytest.raises(hipsr.DeviceError, match=name) as caught:
+            double(x, y)
+        assert f"scale() on GPU 0: {function} failed" in str(caught.value)
+    gpu.failures = {}
+    double(x, y)
+    gpu.finish()
+    assert y.host.tolist() == [2, 4]
+
+
+@scenario()
+def empty_and_oversized_grids_never_reach_the_runtime(vendor):
+    gpu = start(vendor)
+    x = gpu.array([1, 2])
+    double(x, x, grid=(4, 0))
+    for grid in [(1, 65537), (1, 1, 65537), *([(2**24,)] if vendor == "amd" else [])]:
+        with pytest.raises(ValueError, match=r"scale\(\) exceeds this GPU's limit"):
+            double(x, x, grid)
+    assert not gpu.launches
+
+
+@scenario("amd")
+def threads_do_not_share_arguments(vendor):
+    gpu = start(vendor)
+    arrays = [gpu.array([number, 0]) for number in range(6)]
+    threads = [threading.Thread(target=lambda x=x: [double(x, x) for _ in range(10)]) for x in arrays]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    gpu.finish()
+    assert [x.host[0] for x in arrays] == [1024 * number for number in range(6)]
+
+
+@scenario("amd")
+def a_forked_child_is_told_to_spawn(vendor):
+    gpu = start(vendor)
+    x = gpu.array([1, 2])
+    double(x, x)
+    if (child := os.fork()) == 0:
+        gpu.calls.clear()
+        try:
+            double(x, x)
+        except hipsr.DeviceError as error:
+            os._exit(0 if "`spawn`" in str(error) and not gpu.calls else 2)
+        os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    double(x, x)
+    assert len(gpu.launches) == 2
+
+
+@scenario()
+def no_device_is_told_from_no_runtime(vendor):
+    gpu = start(vendor, devices=0)
+    with pytest.raises(hipsr.DeviceError, match="^no device: "):
+        double(gpu.array([1]), gpu.array([1]))
+
+
+@scenario("amd")
+def no_runtime_is_told_from_no_device(vendor):
+    os.environ["ROCM_PATH"] = os.getcwd()
+    gpu = start(vendor)
+    with pytest.raises(hipsr.DeviceError, match="^no HIP runtime: .*ROCM_PATH"):
+        double(gpu.array([1]), gpu.array([1]))
+
+
+@scenario("amd")
+def compiling_for_a_named_target_opens_no_runtime(vendor):
+    gpu, x = start(vendor), np.zeros(2, np.float32)
+    scale.compile(False, 2, x, 2.0, x.copy(), 0, target="gfx942")
+    assert not gpu.calls and not loaded_libraries("libamdhip64")
+
+
+@scenario("amd")
+def a_runtime_that_is_already_loaded_is_shared(vendor):
+    bundled = shutil.copy(
+        f"{os.environ['ROCM_PATH']}/lib/libamdhip64.so", os.path.abspath("libamdhip64.so.7")
+    )
+    ctypes.CDLL(bundled)
+    gpu = start(vendor)
+    double(gpu.array([1, 2]), gpu.array([0, 0]))
+    assert loaded_libraries("libamdhip64") == [bundled] and len(gpu.launches) == 1
+
+
+@scenario()
+def autotuning_restores_device_memory(vendor):
+    @hipsr.autotune([hipsr.Config({}, num_warps=warps) for warps in (1, 2)], key=[])
+    @hipsr.kernel
+    def triple(x):
+        i = tl.arange(0, 2)
+        tl.store(x + i, tl.load(x + i) * 3)
+
+    gpu = start(vendor)
+    x = gpu.array([2, 5])
+    triple[(1,)](x)
+    gpu.finish()
+    assert x.host.tolist() == [6, 15] and len(gpu.launches) > 2
+
+
+if __name__ == "__main__":
+    vendor, name = sys.argv[1:]
+    next(function for _, function in SCENARIOS if function.__name__ == name)(vendor)
