@@ -18,6 +18,8 @@ from hipsr_dsl.errors import CompileError, HipsrError
 from hipsr_dsl.jit.recording import Launch, watch_launches
 from hipsr_dsl.targets import GpuTarget, find_target
 
+_MAX_THREADS = 1024  # In a workgroup.
+
 
 class Budget(NamedTuple):
     flag: str
@@ -59,6 +61,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     for budget in BUDGETS:
         parser.add_argument(budget.flag, dest=budget.resource, type=_count, metavar="N", help=budget.help)
+    parser.add_argument(
+        "--clamp-warps", action="store_true", help="lower num_warps to the most that each target allows"
+    )
     parser.add_argument("--json", action="store_true", help="print a list of objects instead of a table")
     parser.add_argument(
         "--args", nargs=argparse.REMAINDER, default=[], help="pass all that follows to the scripts"
@@ -73,8 +78,9 @@ def _count(text: str) -> int:
 
 def run(arguments: argparse.Namespace) -> int:
     names = [name for listed in arguments.target for name in listed.split(",")]
-    limits = {budget: getattr(arguments, budget.resource) for budget in BUDGETS}
-    checker = Checker(names, {budget: limit for budget, limit in limits.items() if limit is not None})
+    given = {budget: getattr(arguments, budget.resource) for budget in BUDGETS}
+    limits = {budget: limit for budget, limit in given.items() if limit is not None}
+    checker = Checker(names, limits, arguments.clamp_warps)
     scripts = [script for path in arguments.paths for script in _scripts_at(path)]
     # The scripts' own output goes to stderr, which leaves stdout to the report.
     with watch_launches(checker.check), contextlib.redirect_stdout(sys.stderr):
@@ -95,29 +101,34 @@ def run(arguments: argparse.Namespace) -> int:
 class Checker:
     """Compiles at each launch, while globals are as the launch saw them, and keeps no tensors."""
 
-    def __init__(self, targets: Sequence[str], limits: dict[Budget, int]) -> None:
+    def __init__(self, targets: Sequence[str], limits: dict[Budget, int], clamps_warps: bool) -> None:
         self._targets, self._limits = [find_target(name) for name in targets], limits
+        self._clamps_warps = clamps_warps
         self.findings: dict[object, Finding] = {}
         for target in self._targets:
             if limits and not isinstance(target, GpuTarget):
                 raise HipsrError(f"budgets apply to GPUs, and {target.name} is a CPU")
 
     def check(self, launch: Launch) -> None:
+        for target in self._targets:
+            keywords = dict(launch.kwargs)
+            if self._clamps_warps and isinstance(target, GpuTarget) and keywords.get("num_warps"):
+                keywords["num_warps"] = min(keywords["num_warps"], _MAX_THREADS // target.wave_size)
+            self._check(dataclasses.replace(launch, kwargs=keywords), target.name)
+
+    def _check(self, launch: Launch, target: str) -> None:
         plain = {name: value for name, value in launch.kwargs.items() if isinstance(value, int | str)}
         constants = " ".join(f"{name}={value}" for name, value in plain.items())
-        for target in self._targets:
-            name = launch.kernel.__name__
-            if (failure := (launch.kernel, target, constants)) in self.findings:
-                continue
-            try:
-                compiled = launch.compile(target.name)
-            except CompileError as error:
-                self.findings[failure] = Finding(name, target.name, constants, {}, [str(error)])
-            else:
-                problems = self._broken_budgets(compiled.resources)
-                self.findings[compiled.id] = Finding(
-                    name, target.name, constants, compiled.resources, problems
-                )
+        if (failure := (launch.kernel, target, constants)) in self.findings:
+            return
+        name = launch.kernel.__name__
+        try:
+            compiled = launch.compile(target)
+        except CompileError as error:
+            self.findings[failure] = Finding(name, target, constants, {}, [str(error)])
+        else:
+            problems = self._broken_budgets(compiled.resources)
+            self.findings[compiled.id] = Finding(name, target, constants, compiled.resources, problems)
 
     def _broken_budgets(self, resources: dict[str, int]) -> list[str]:
         problems = []

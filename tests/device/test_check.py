@@ -1,0 +1,91 @@
+import json
+
+import pytest
+
+from hipsr_dsl.cli import main
+
+SCRIPT = """
+import sys
+import numpy as np
+import hipsr_dsl as hipsr
+import hipsr_dsl.language as tl
+
+@hipsr.kernel
+def total(x, y, SIZE: tl.constexpr):
+    tl.store(y, tl.sum(tl.load(x + tl.arange(0, SIZE))))
+
+if __name__ == "__main__":
+    print("the script's own output")
+    for size in map(int, sys.argv[1:] or [512, 512]):
+        total[(1,)](np.ones(size, np.float32), np.zeros(1, np.float32), SIZE=size)
+"""
+
+
+@pytest.fixture
+def check(tmp_path, capsys):
+    def run(*options, source=SCRIPT, name="model.py"):
+        (tmp_path / "model.py").write_text(source)
+        return main(["check", str(tmp_path / name), *options]), *capsys.readouterr()
+
+    return run
+
+
+def test_each_variant_is_reported_once_for_each_target(check):
+    status, out, err = check("--target", "gfx942,gfx1100", "--json", "--args", "512", "1024", "512")
+    findings = json.loads(out)
+    assert status == 0 and "own output" in err
+    assert [(finding["constants"], finding["target"]) for finding in findings] == [
+        (f"SIZE={size}", target) for size in (512, 1024) for target in ("gfx942", "gfx1100")
+    ]
+    assert all(finding["resources"]["vgprs"] > 0 for finding in findings)
+
+
+def test_a_directory_stands_for_its_scripts(check):
+    status, out, _ = check("--target", "gfx942", "--max-spills", "0", name=".")
+    assert status == 0 and out.splitlines()[1].split()[:2] == ["total", "gfx942"]
+
+
+@pytest.mark.parametrize("budget", ["--max-vgprs 1", "--max-lds 0", "--min-occupancy 99"])
+def test_a_broken_budget_fails(check, budget):
+    status, out, _ = check("--target", "gfx942", *budget.split())
+    assert status == 1 and "FAILED" in out and f"breaks {budget}" in out
+
+
+def test_a_budget_that_cannot_be_checked_does_not_pass(check):
+    status, out, _ = check("--target", "sm_90", "--max-spills", "0")
+    assert status == 1 and "--max-spills cannot be checked" in out
+
+
+def test_a_kernel_that_fits_one_gpu_fails_on_another(check):
+    source = SCRIPT.replace("SIZE=size", "SIZE=size, num_warps=32")
+    status, out, _ = check("--target", "gfx1100", "gfx942", "--json", source=source)
+    fits, overflows = json.loads(out)
+    assert status == 1 and not fits["problems"] and "needs 2048 threads" in overflows["problems"][0]
+
+    status, out, _ = check("--target", "gfx1100", "gfx942", "--json", "--clamp-warps", source=source)
+    assert status == 0
+    assert [finding["constants"].split()[-1] for finding in json.loads(out)] == [
+        "num_warps=32",
+        "num_warps=16",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [
+        ("pass", {}, "no kernel was launched"),
+        (SCRIPT + "    1 / 0", {}, "ZeroDivisionError"),
+        (SCRIPT + "    sys.exit(3)", {}, "model.py failed"),
+        ("def", {}, "SyntaxError"),
+        (SCRIPT, {"name": "absent.py"}, "absent.py does not exist"),
+    ],
+    ids=["idle", "raises", "exits", "unparsable", "absent"],
+)
+def test_a_script_that_proves_nothing_fails(check, source, options, message):
+    status, _, err = check("--target", "gfx942", source=source, **options)
+    assert status == 1 and message in err and "runpy" not in err
+
+
+def test_an_unknown_target_is_refused_before_the_script_runs(check):
+    status, _, err = check("--target", "gfx9000")
+    assert status == 1 and "unknown target 'gfx9000'" in err and "own output" not in err
