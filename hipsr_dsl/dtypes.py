@@ -87,7 +87,7 @@ class dtype:
 
 
 def numpy_dtype(array_name: str) -> np.dtype:
-    """`ml_dtypes` teaches NumPy bfloat16 and fp8. It takes over a second to import, so it waits until then."""
+    """`ml_dtypes` teaches NumPy bfloat16 and fp8. Importing it takes over a second, so that waits."""
     if array_name not in np.sctypeDict:
         import ml_dtypes  # noqa: F401
     return np.dtype(array_name)

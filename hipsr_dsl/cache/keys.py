@@ -12,7 +12,7 @@ from pathlib import Path
 
 from hipsr_dsl.version import __version__
 
-Key = Mapping[str, str]  # Such as {"constexpr BLOCK": "256", "global SCALE": "3"}.
+Key = Mapping[str, str]  # Such as {"argument BLOCK": "256", "global SCALE": "3"}.
 
 _TOOLCHAIN = re.compile(r"(llvmlite|iree_base_compiler)-.*\.dist-info")
 
@@ -24,14 +24,6 @@ def digest(text: str | bytes) -> str:
 
 def id_of(key: Key) -> str:
     return digest(repr(sorted(key.items())))
-
-
-def differences(before: Key, after: Key) -> list[tuple[str, str | None, str | None]]:
-    """Each ingredient that differs, with both its values."""
-    names = {**after, **before}
-    return [
-        (name, before.get(name), after.get(name)) for name in names if before.get(name) != after.get(name)
-    ]
 
 
 @functools.cache

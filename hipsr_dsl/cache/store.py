@@ -80,7 +80,8 @@ class Store:
             return
         # Listing a large cache is slow, so an entry triggers it with a chance in proportion to its size.
         if int(id, 16) % (limit + 1) <= len(data) * _TRIMS_PER_FILL:
-            self.prune(max_bytes=limit)
+            for file in self.surplus(limit):
+                container.remove(file.path)
 
     @contextlib.contextmanager
     def building(self, id: str) -> Iterator[None]:
@@ -105,18 +106,16 @@ class Store:
                         found.append(StoredFile(Path(item.path), *facts))
         return sorted(found, key=lambda file: file.last_used)
 
-    def prune(self, max_bytes: float = float("inf"), max_age: float = float("inf")) -> list[StoredFile]:
-        """Remove what was last used over `max_age` seconds ago, then more until the rest fits `max_bytes`."""
+    def surplus(self, max_bytes: float, max_age: float = float("inf")) -> list[StoredFile]:
+        """What was last used over `max_age` seconds ago, and more until the rest fits `max_bytes`."""
         files, now = self.files(), time.time()
-        total, removed = sum(file.size for file in files if not file.is_partial), []
+        total, found = sum(file.size for file in files if not file.is_partial), []
         for file in files:
             age = now - file.last_used
-            expired = age > _ABANDONED_SECONDS if file.is_partial else age > max_age or total > max_bytes
-            if expired and container.remove(file.path):
-                removed.append(file)
-            if expired and not file.is_partial:
-                total -= file.size
-        return removed
+            if age > _ABANDONED_SECONDS if file.is_partial else age > max_age or total > max_bytes:
+                found.append(file)
+                total -= 0 if file.is_partial else file.size
+        return found
 
     def _path(self, kind: str, id: str) -> Path:
         return self.directory / f"{id}.{kind}"

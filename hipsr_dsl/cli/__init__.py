@@ -17,7 +17,9 @@ from hipsr_dsl.errors import HipsrError
 from hipsr_dsl.version import __version__
 
 SUBCOMMANDS: dict[str, str] = {  # The name of the module, and its line in the help.
+    "cache": "look into the cache of compiled kernels, and tidy it",
     "check": "compile the kernels that a script launches for GPUs, and hold them to budgets",
+    "doctor": "report the CPU, GPU runtimes, devices and cache, and try a kernel",
     "opt": "read and verify hipsr, run passes over it, and print it",
     "run": "run a Python program with `import triton` giving this project",
 }

@@ -89,7 +89,7 @@ def obtain_artifact(
     if (entry := stored()) is None:
         with LOCK, store.building(ids[0]):
             if (entry := stored()) is None:
-                debug(f"compiling {key['kernel']} for {key['target'].split()[0]}")
+                _explain(store, key)
                 started = time.perf_counter()
                 artifact = build()
                 key = placed_key if artifact.reports else key
@@ -106,6 +106,13 @@ def obtain_artifact(
                 return keys.id_of(key), artifact
     debug(f"{key['kernel']} for {entry['artifact']['target']} is in the cache as {entry['id']}")
     return entry["id"], records.to_artifact(entry["artifact"])
+
+
+def _explain(store: Store, key: keys.Key) -> None:
+    if settings.debug():
+        from hipsr_dsl.cache.entries import reason_to_compile
+
+        debug(f"compiling {key['kernel']} for {key['target'].split()[0]}: {reason_to_compile(store, key)}")
 
 
 def obtain_simulation(artifact: Artifact) -> Artifact:

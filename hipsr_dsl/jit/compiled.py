@@ -69,6 +69,11 @@ class CompiledKernel:
     def __repr__(self) -> str:
         return f"<compiled kernel {self.name} for {self.target}, {self.id[:8]}>"
 
+    def _repr_html_(self) -> str:
+        from hipsr_dsl.jit.notebook import as_html
+
+        return as_html(self)
+
 
 class Stages(Mapping[str, str]):
     """The text of each stage. Those of `later` are made when first asked for."""
