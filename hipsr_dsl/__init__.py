@@ -3,6 +3,7 @@
 from hipsr_dsl.compat.triton_switch import use_as_triton
 from hipsr_dsl.errors import (
     CacheWarning,
+    CheckError,
     CompileError,
     DeviceError,
     HipsrError,
@@ -16,15 +17,18 @@ from hipsr_dsl.jit.compiled import CompiledKernel
 from hipsr_dsl.jit.config import Config
 from hipsr_dsl.jit.kernel import Kernel, kernel
 from hipsr_dsl.jit.recording import record_launches
+from hipsr_dsl.jit.stepping import record_steps
 from hipsr_dsl.jit.text_kernel import load_mlir
 from hipsr_dsl.jit.wrappers import heuristics
 from hipsr_dsl.language.blocks import TensorDescriptor
 from hipsr_dsl.language.markers import In, InOut, Out
+from hipsr_dsl.runtime.records import Step
 from hipsr_dsl.runtime.simulator import count_accesses
 from hipsr_dsl.version import __version__
 
 __all__ = [
     "CacheWarning",
+    "CheckError",
     "CompileError",
     "CompiledKernel",
     "Config",
@@ -36,6 +40,7 @@ __all__ = [
     "Out",
     "OutOfResources",
     "SimulationError",
+    "Step",
     "TensorDescriptor",
     "StaticAssertionError",
     "__version__",
@@ -47,5 +52,6 @@ __all__ = [
     "load_mlir",
     "next_power_of_2",
     "record_launches",
+    "record_steps",
     "use_as_triton",
 ]

@@ -14,6 +14,8 @@ from hipsr_dsl.ir.program_reader import read_program
 from hipsr_dsl.ir.syntax import parse_module, print_module
 from hipsr_dsl.ir.verifier import verify
 from hipsr_dsl.passes.pipeline import run_pipeline
+from hipsr_dsl.passes.reporting import insert_reports
+from hipsr_dsl.passes.wide_offsets import widen_offsets
 from hipsr_dsl.signature import Options, ScalarSpec, Signature, TensorSpec
 from hipsr_dsl.source import DeviceFunction
 from hipsr_dsl.targets import CpuTarget, Target, host_cpu
@@ -23,7 +25,9 @@ def compile_function(
     function: DeviceFunction, signature: Signature, target: Target, options: Options
 ) -> Artifact:
     with mlir.new_context(), mlir.ir.Location.unknown():
-        return compile_module(build_module(function, signature, target), target, options)
+        return compile_module(
+            build_module(function, signature, target, options.records_steps), target, options
+        )
 
 
 def texts_of(function: DeviceFunction, signature: Signature, target: Target) -> tuple[str, str]:
@@ -65,6 +69,8 @@ def compile_module(module: mlir.ir.Module, target: Target, options: Options) -> 
     with module.context, mlir.ir.Location.unknown():
         verify(module, after="the front end")
         text = print_module(module)
+        run_pipeline([widen_offsets], module, target)
+        reports = insert_reports(module, target, options.checked)
         run_pipeline(backend.PIPELINE, module, target)
         program = read_program(module)
         output = backend.generate(program, target, options)
@@ -83,6 +89,7 @@ def compile_module(module: mlir.ir.Module, target: Target, options: Options) -> 
         output.binary,
         stages,
         output.resources,
+        reports,
     )
 
 

@@ -61,6 +61,12 @@ class StaticAssertionError(CompileError):
     __module__ = "hipsr_dsl"
 
 
+class CheckError(HipsrError):
+    """Checked mode has found a race, or an element of an out that should have been written."""
+
+    __module__ = "hipsr_dsl"
+
+
 class SimulationError(HipsrError):
     """The wave simulator cannot run a kernel, or has caught it doing what a GPU leaves undefined."""
 

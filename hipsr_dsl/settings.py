@@ -46,7 +46,13 @@ def thread_count() -> int:
 
 
 def checked() -> bool:
-    return _switch("HIPSR_CHECK")
+    return check_level() != "0"
+
+
+def check_level() -> str:
+    if (level := os.environ.get("HIPSR_CHECK") or "0") not in ("0", "bounds", "1", "all"):
+        raise HipsrError(f"HIPSR_CHECK must be 0, bounds, 1 or all, not {level!r}")
+    return level
 
 
 def debug() -> bool:

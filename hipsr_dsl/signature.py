@@ -64,3 +64,4 @@ class Options:
     matrix_instr_nonkdim: int = 0
     enable_fp_fusion: bool = True
     checked: bool = False
+    records_steps: bool = False

@@ -19,6 +19,13 @@ def accesses_in(op: Op) -> Iterator[Op]:
         yield from (nested for nested in block.walk() if nested.name in ACCESSES)
 
 
+def _is_the_hosts(base: Value) -> bool:
+    """The log, or memory whose address is read from it. No argument overlaps those."""
+    if base.op and base.op.name == "view" and (load := base.op.operands[0].op) and load.name == "load":
+        base = load.operands[0]
+    return base.op is not None and base.op.name == "log"
+
+
 class Aliasing:
     def __init__(self, program: Program) -> None:
         self._overlaps = {
@@ -29,8 +36,8 @@ class Aliasing:
 
     def may_alias(self, first: Value, second: Value) -> bool:
         """Whether two bases can reach the same memory. One that is no argument can reach any."""
-        if any(base.op and base.op.name == "log" for base in (first, second)):
-            return bool(first.op and second.op and first.op.name == second.op.name)
+        if _is_the_hosts(first) or _is_the_hosts(second):
+            return _is_the_hosts(first) and _is_the_hosts(second)
         if first is second or first not in self._overlaps or second not in self._overlaps:
             return True
         return self._overlaps[first] and self._overlaps[second]

@@ -46,12 +46,15 @@ class _Parameter:
         return "inout" if self.buffer.is_read or "read" in indirect else "out"
 
 
-def build_module(function: DeviceFunction, signature: Signature, target: Target) -> mlir.ir.Module:
+def build_module(
+    function: DeviceFunction, signature: Signature, target: Target, records_steps: bool = False
+) -> mlir.ir.Module:
     """Compile `function` for one signature, inside an active MLIR context."""
     module, source = mlir.ir.Module.create(), Source.of(function)
     nodes = {node.arg: node for node in ast.walk(function.tree.args) if isinstance(node, ast.arg)}
     parameters: list[_Parameter] = []
     with building(mlir.ir.InsertionPoint(module.body), target) as builder:
+        builder.records_steps = records_steps
         with Draft([mlir.ir.Type.parse("!hipsr.context")]) as body:
             arguments = {}
             for name, spec in signature.items():

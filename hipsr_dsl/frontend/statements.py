@@ -22,6 +22,7 @@ from hipsr_dsl.ir_builder.control import Variables
 from hipsr_dsl.ir_builder.merging import DEAD, Unusable, from_parts
 from hipsr_dsl.ir_builder.ranges import plan_counter
 from hipsr_dsl.ir_builder.values import Number, describe, static, tensor, to_tensor
+from hipsr_dsl.language.debugging import record_step
 from hipsr_dsl.source import DeviceFunction
 
 # Each flag implies the one before.
@@ -54,6 +55,9 @@ class FunctionCompiler(Evaluator):
         super().bind(target, value)
         if isinstance(target, ast.Name):
             self.assigned_at[target.id] = target
+            if self.builder.records_steps and not self.source.is_library:
+                self.go_to(target)
+                record_step(target.id, value)
 
     def _run_block(self, block: list[ast.stmt]) -> None:
         pending = block[::-1]

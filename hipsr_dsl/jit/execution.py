@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from hipsr_dsl.jit.specialise import Call
 from hipsr_dsl.runtime.cpu import CpuKernel
 from hipsr_dsl.runtime.gpu import DeviceKernel, Driver, driver_for
 from hipsr_dsl.runtime.launcher import Launcher
+from hipsr_dsl.runtime.reporting import launch_and_report
 from hipsr_dsl.runtime.tensors import Tensor, is_torch_tensor
 from hipsr_dsl.targets import CpuTarget, GpuTarget, Target, find_target, host_cpu
 
@@ -68,8 +70,19 @@ def execute(compiled: CompiledKernel, place: Place, grid: Grid, call: Call) -> N
     kernel = loaded(compiled, place)
     if written := tuple(filter(is_torch_tensor, (call.tensors[name].owner for name in compiled.outs))):
         sys.modules["torch"].autograd.graph.increment_version(written)
+    if not artifact.reports:
+        _launch(kernel, place, grid, call, values)
+        return
+    launch = functools.partial(_launch, kernel, place, grid, call, values)
+    log = kernel.log() if place.gpu is None else kernel.log(place.stream)
+    launch_and_report(artifact, log, launch, grid, call.tensors)
+
+
+def _launch(
+    kernel: Any, place: Place, grid: Grid, call: Call, values: list[int | float], one_thread: bool = False
+) -> None:
     if isinstance(kernel, CpuKernel):
-        kernel.launch(grid, values, list(call.tensors.values()))
+        kernel.launch(grid, values, list(call.tensors.values()), one_thread)
         return
     if place.gpu is None:
         kernel.launch(grid, values)

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hipsr_dsl import settings
+from hipsr_dsl.runtime.reporting import STEPPING
 from hipsr_dsl.signature import ConstantSpec, Options, Signature
 from hipsr_dsl.targets import CpuTarget, Target
 
@@ -54,7 +55,7 @@ def options_for(
             raise ValueError(f"`{name}` cannot be {value!r}: it is a count")
         elif not isinstance(target, CpuTarget):
             chosen[name] = operator.index(value)
-    return Options(**chosen, checked=settings.checked())
+    return Options(**chosen, checked=settings.checked(), records_steps=STEPPING.get() is not None)
 
 
 def three_axes(grid: Any) -> Grid:

@@ -36,6 +36,7 @@ from hipsr_dsl.language.blocks import (
     store_tensor_descriptor,
     tensor_descriptor,
 )
+from hipsr_dsl.language.debugging import device_assert, device_print
 from hipsr_dsl.language.elementwise import (
     PropagateNan,
     abs,

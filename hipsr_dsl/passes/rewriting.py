@@ -27,12 +27,8 @@ def element_name(value: mlir.ir.Value) -> str:
     return str(type.element_type if isinstance(type, mlir.ir.VectorType) else type)
 
 
-def defining_op(value: mlir.ir.Value) -> mlir.ir.Operation | None:
-    return None if isinstance(value.owner, mlir.ir.Block) else value.owner.operation
-
-
 def constant_of(value: mlir.ir.Value) -> int | float | None:
-    op = defining_op(value)
+    op = mlir.defining_op(value)
     if op is None or op.name != "arith.constant":
         return None
     attribute = op.attributes["value"]

@@ -13,6 +13,7 @@ from hipsr_dsl.artifact import Artifact, Parameter
 from hipsr_dsl.launcher_abi import Code, Launch
 from hipsr_dsl.runtime.launcher import Launcher
 from hipsr_dsl.runtime.library import load_library
+from hipsr_dsl.runtime.reporting import HostLog
 from hipsr_dsl.runtime.tensors import Tensor, is_torch_tensor
 
 _SLOT_BYTES = 8
@@ -27,7 +28,11 @@ class CpuKernel:
         self.code = Code(function, artifact.resources["scratch_bytes"], _FIRST_GUESS_NANOSECONDS)
 
     def launch(
-        self, grid: tuple[int, int, int], values: Sequence[int | float], tensors: Sequence[Tensor]
+        self,
+        grid: tuple[int, int, int],
+        values: Sequence[int | float],
+        tensors: Sequence[Tensor],
+        one_thread: bool = False,
     ) -> None:
         slots = ctypes.create_string_buffer(b"".join(map(_slot, self.parameters, values)))
         axes = (ctypes.c_int32 * 3)(*grid)
@@ -37,12 +42,15 @@ class CpuKernel:
         ]
         launch = Launch(
             *map(ctypes.addressof, (self.code, slots, axes)),
-            threads=settings.thread_count(),
+            threads=1 if one_thread else settings.thread_count(),
             prefers_openmp=self.prefers_openmp(tensors),
             tensor_bytes=sum(spans),
             sizes=hash((grid, *spans, *scalars)),
         )
         self.launcher.run(ctypes.addressof(launch))
+
+    def log(self) -> HostLog:
+        return HostLog(self._library)
 
     def prefers_openmp(self, tensors: Sequence[Tensor]) -> bool:
         """PyTorch's tensors are a sign that its threads have just been busy."""

@@ -222,6 +222,22 @@ class _ThreadBuffer(threading.local):
 _thread_buffer = functools.cache(_ThreadBuffer)
 
 
+class DeviceLog(NamedTuple):
+    """Reading and writing both wait for the stream."""
+
+    driver: Driver
+    device: int
+    address: int
+    stream: int
+    on_host: bool = False
+
+    def write(self, words: np.ndarray) -> None:
+        self.driver.write(self.device, self.address, words.tobytes(), self.stream)
+
+    def read(self, count: int) -> np.ndarray:
+        return np.frombuffer(self.driver.read(self.device, self.address, 8 * count, self.stream), np.int64)
+
+
 class DeviceKernel:
     """A kernel that is loaded on one GPU."""
 
@@ -264,14 +280,11 @@ class DeviceKernel:
             if previous is not None:
                 driver.leave(previous)
 
-    def take_log(self, stream: int) -> np.ndarray:
-        """Wait for `stream`, and return what the kernel wrote to its log, which is then empty again."""
+    def log(self, stream: int) -> DeviceLog:
         driver = self._driver
-        with self._blamed("running"), driver.using(self._device):
-            address, size = driver.call(driver.prefix + "ModuleGetGlobal", self._module, b"hipsr_log")
-            log = driver.read(self._device, int(address), size, stream)
-            driver.write(self._device, int(address), bytes(size), stream)
-        return np.frombuffer(log, np.int64).copy()
+        with self._blamed("loading"), driver.using(self._device):
+            address, _ = driver.call(driver.prefix + "ModuleGetGlobal", self._module, b"hipsr_log")
+        return DeviceLog(driver, self._device, int(address), stream)
 
     @contextmanager
     def _blamed(self, action: str) -> Iterator[None]:

@@ -17,10 +17,10 @@ from hipsr_dsl.artifact import Artifact
 from hipsr_dsl.errors import SimulationError
 from hipsr_dsl.runtime.kernel_arguments import ArgumentPacker, Grid, Values
 from hipsr_dsl.runtime.library import load_library
+from hipsr_dsl.runtime.reporting import HostLog
 
 _PROGRAMS_A_CALL = 16  # Python sees Ctrl-C between calls.
 _MAP_NORESERVE = 0x4000
-_LOG_WORDS = 65536
 
 
 @dataclasses.dataclass
@@ -90,11 +90,8 @@ class SimulatedKernel:
             for name in _COUNTERS:
                 setattr(counts, name, getattr(counts, name) + getattr(report, name))
 
-    def take_log(self) -> np.ndarray:
-        """What the kernel has written to its log, which is then empty again."""
-        log = np.ctypeslib.as_array((ctypes.c_int64 * _LOG_WORDS).in_dll(self._library, "hipsr_log"))
-        taken, log[:] = log.copy(), 0
-        return taken
+    def log(self) -> HostLog:
+        return HostLog(self._library)
 
     def _describe(self, report: _Report, grid: Grid) -> str:
         artifact, line = self._artifact, report.fault_site & 0xFFFFFFFF
