@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import gc
 import multiprocessing
 import os
 import re
@@ -20,6 +21,7 @@ TOO_LARGE = "too large for the target"
 
 
 def serve(connection):
+    gc.set_threshold(100_000)
     while True:
         case, target, wanted = connection.recv()
         try:
@@ -65,12 +67,13 @@ def main():
     parser.add_argument(
         "--targets", nargs="+", default=["cpu", "gfx942", "gfx1100"], help="each runs every kernel"
     )
+    parser.add_argument("--in-turn", action="store_true", help="run each kernel on only one of the targets")
     parser.add_argument("--no-shrink", action="store_true")
     options = parser.parse_args()
     worker, seen, tally = Worker(), set(), collections.Counter()
     for seed in range(options.first, options.first + options.count):
         case, wanted = generate(seed)
-        for target in options.targets:
+        for target in [options.targets[seed % len(options.targets)]] if options.in_turn else options.targets:
             failure = worker.failure(case, target, wanted)
             tally[target, {"": "right", TOO_LARGE: TOO_LARGE}.get(failure, "failed")] += 1
             if failure in ("", TOO_LARGE):

@@ -1,5 +1,6 @@
 """A kernel with its arguments, and the comparison of its two results."""
 
+import contextlib
 import os
 import tempfile
 from pathlib import Path
@@ -14,6 +15,18 @@ import hipsr_dsl.language as tl
 from . import reference
 
 MARGIN = 16  # Elements on both sides of every buffer, which must stay as they are.
+
+# Thresholds to lower, so that small kernels take the paths that are meant for large ones.
+MODES = {
+    "plain": {},
+    "checked": {},
+    "large": {"hipsr_dsl.jit.specialise.LARGE_BYTES": 0},
+    "streamed": {"hipsr_dsl.backends.cpu.streaming.STREAMED_BYTES": 0},
+    "cramped": {
+        "hipsr_dsl.backends.cpu.staging._BATCH_DEPTH": 64,
+        "hipsr_dsl.backends.cpu.staging._KEPT_BYTES": 1 << 14,
+    },
+}
 
 
 class Buffer(NamedTuple):
@@ -34,6 +47,7 @@ class Case(NamedTuple):
     buffers: list[Buffer]
     grid: tuple[int, ...] = (1,)
     num_warps: int = 4
+    mode: str = "plain"  # A key of `MODES`.
 
     @property
     def source(self):
@@ -49,8 +63,10 @@ class Case(NamedTuple):
 def _filled(buffer):
     dtype, size = getattr(reference, buffer.dtype), buffer.size + 2 * MARGIN
     random = np.random.default_rng(buffer.size)
-    if dtype == bool or not buffer.wild:
-        return random.integers(-4 * (dtype.kind not in "bu"), 2 if dtype == bool else 5, size).astype(dtype)
+    if dtype.kind == "b" or not buffer.wild:
+        return random.integers(-4 * (dtype.kind not in "bu"), 2 if dtype.kind == "b" else 5, size).astype(
+            dtype
+        )
     if dtype not in reference.FLOATS:
         return np.frombuffer(random.bytes(size * dtype.itemsize), dtype).copy()
     special = random.choice([np.nan, np.inf, -np.inf, 0.0], size)
@@ -91,9 +107,14 @@ def actual(case, target):
         else each
         for each in case.arguments.values()
     ]
-    with tempfile.TemporaryDirectory() as directory, mock.patch.dict(os.environ, HIPSR_TARGET=target):
-        path = Path(directory, "case.py")
+    with contextlib.ExitStack() as stack:
+        check = str(int(case.mode == "checked"))
+        stack.enter_context(mock.patch.dict(os.environ, HIPSR_TARGET=target, HIPSR_CHECK=check))
+        for name, value in MODES[case.mode].items():
+            stack.enter_context(mock.patch(name, value))
+        path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "case.py")
         path.write_text(case.source)
+        os.utime(path, (0, 0))  # A recent file would be checked against the function's bytecode.
         names = {"tl": tl, "compose": hipsr.kernel(reference.compose)}
         exec(compile(case.source, path, "exec"), names)
         hipsr.kernel(names["fuzzed"])[case.grid](*arguments, num_warps=case.num_warps, enable_fp_fusion=False)
@@ -106,5 +127,6 @@ def difference(case, target, wanted=None):
         wrong = np.flatnonzero((got != want) & ((got == got) | (want == want)))
         if wrong.size:
             first = wrong[0]
-            return f"wrong: buffer {number} has {got[first]} at {first - MARGIN}, not {want[first]}; {wrong.size} differ"
+            where = f"buffer {number} has {got[first]} at {first - MARGIN}"
+            return f"wrong: {where}, not {want[first]}; {wrong.size} differ"
     return ""

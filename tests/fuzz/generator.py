@@ -1,5 +1,6 @@
 """Writes a well-typed kernel from a seed."""
 
+import contextlib
 import itertools
 import math
 
@@ -21,12 +22,11 @@ MAX_ELEMENTS = 4096
 
 def generate(seed):
     """The first kernel from this seed that has one right answer, and that answer."""
-    for attempt in itertools.count():
-        case = Generator(f"{seed}.{attempt}").kernel()
-        try:
+    attempts = itertools.count()
+    while True:
+        case = Generator(f"{seed}.{next(attempts)}").kernel()
+        with contextlib.suppress(reference.Undefined):
             return case, expected(case)
-        except reference.Undefined:
-            continue
 
 
 def broadcasts_to(small, large):
@@ -41,22 +41,30 @@ class Generator(Writer):
         self.sizes = [self.pick(*self.pick(TINY, USUAL, USUAL, RAGGED)) for _ in range(3)]
         self.dtypes = [self.pick(*DTYPES) for _ in range(2)]
         self.unused = set()
+        self.mode = self.pick(
+            *["plain"] * 12, *["streamed"] * 5, *["cramped"] * 3, "large", "large", "checked"
+        )
         # Each kernel favours a few kinds of statement, so that they meet each other often.
         everything = [getattr(self, name) for name in dir(self) if name.startswith("write_")]
+        if self.mode == "large":  # Data that feeds these offsets would no longer wrap.
+            everything = [
+                kind for kind in everything if kind not in (self.write_indirect_load, self.write_atomic)
+            ]
         self.kinds = [*self.random.sample(everything, 4) * 4, *everything, *[self.write_arithmetic] * 4]
 
     def kernel(self):
-        self.write_load()
-        self.statements(self.random.randint(2, 7))
+        (self.write_product_loop if self.chance(0.08) else self.write_load)()
+        self.statements(self.pick(1, 1, 2, 2, 2, 3, 3, 4, 6))
         self.store_unused(self.values)
-        return Case("\n".join(self.lines), self.arguments, self.buffers, self.grid, self.pick(1, 2, 4, 4, 8))
+        num_warps = self.pick(1, 2, 4, 4, 8)
+        return Case("\n".join(self.lines), self.arguments, self.buffers, self.grid, num_warps, self.mode)
 
     def statements(self, count):
         for _ in range(count):
             self.pick(*self.kinds)()
 
     def store_unused(self, values):
-        for value in [value for value in values if value.name in self.unused][-3:]:
+        for value in [value for value in values if value.name in self.unused][-self.pick(1, 2, 3) :]:
             self.store(value)
 
     # Finding operands
@@ -134,8 +142,9 @@ class Generator(Writer):
         self.store(self.any())
 
     def write_reload(self):
-        access = self.pick(*self.accesses)
-        self.load(access.dtype, access.shape, access.tame, access)
+        if self.accesses:
+            access = self.pick(*self.accesses)
+            self.load(access.dtype, access.shape, access.tame, access)
 
     def write_indirect_load(self):
         index, dtype = self.use(self.cast(self.any(), self.pick("int32", "int64"))), self.pick(*self.dtypes)
@@ -329,7 +338,7 @@ class Generator(Writer):
 
     def body(self, variables):
         known = len(self.values)
-        self.statements(self.pick(0, 1, 1, 2, 3))
+        self.statements(self.pick(0, 0, 1, 1, 2))
         for x in variables:
             twins = [y for y in variables if y is not x and y[1:3] == x[1:3]]
             if twins and self.chance(0.4):
@@ -371,6 +380,37 @@ class Generator(Writer):
         stages = f", num_stages={self.pick(1, 2, 3)}" if self.chance(0.2) else ""
         return f"for {index} in tl.range(0, {stop}, {step}{stages})", f"{index} // {step}", None
 
+    def write_product_loop(self):
+        """As in a matmul: the CPU batches these dots, and keeps operands that the next program shares."""
+        if self.depth >= 2:
+            return
+        (rows, columns), depth, trips = self.shape(2), self.pick(*self.sizes), self.pick(0, 1, 2, 3, 5, 9)
+        dtype, step = self.pick("float32", *FLOATS[:3]), self.pick(1, 16, 64)
+        total = self.define(f"tl.full({(rows, columns)}, 1, tl.float32)", "float32", (rows, columns))
+        shapes = (rows, depth), (depth, columns)
+        moving = [
+            self.chance(0.5) and self.access(dtype, shape, False, slack=step * trips) for shape in shapes
+        ]
+        with self.loop(trips):
+            a, b = (
+                self.use(self.load(dtype, *pair)) for pair in zip(shapes, (True, True), moving, strict=True)
+            )
+            scale = self.pick("", "", "", f" * ({self.pick(*self.counters).name} % 3).to(tl.{dtype})")
+            self.write(f"{total.name} = tl.dot({a.name}, {b.name}{scale}, {total.name})")
+            for access in filter(None, moving):
+                self.write(f"{access.pointer} += {self.number(step)}")
+            self.statements(self.pick(0, 0, 0, 1))
+        self.unused.add(total.name)
+
+    @contextlib.contextmanager
+    def loop(self, trips):
+        heading, count, increment = self.loop_heading(trips)
+        with self.block(heading):
+            self.counters.append(Counter(self.let(count), max(trips - 1, 0)))
+            if increment:
+                self.write(increment)
+            yield
+
     def write_loop(self):
         if self.depth >= 2:
             return
@@ -379,11 +419,7 @@ class Generator(Writer):
         moving = (
             self.access(first.dtype, first.shape, False, slack=step * trips) if self.chance(0.5) else None
         )
-        heading, count, increment = self.loop_heading(trips)
-        with self.block(heading):
-            self.counters.append(Counter(self.let(count), max(trips - 1, 0)))
-            if increment:
-                self.write(increment)
+        with self.loop(trips):
             if moving:
                 self.load(moving.dtype, moving.shape, True, moving)
                 self.write(f"{moving.pointer} += {self.number(step)}")
