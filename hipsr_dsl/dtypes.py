@@ -4,13 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 
+class _Named(type):
+    def __call__(cls, name: str, *fields: Any) -> Any:
+        """`dtype("fp32")` is `float32`."""
+        if fields:
+            return super().__call__(name, *fields)
+        if name not in BY_NAME:
+            raise ValueError(f"there is no dtype {name!r}; their names are {', '.join(BY_NAME)}")
+        return BY_NAME[name]
+
+
 @dataclass(frozen=True, eq=False)
-class dtype:
+class dtype(metaclass=_Named):
     """The type of one element. There is one instance of each, so identity is equality."""
 
     name: str
@@ -18,6 +28,11 @@ class dtype:
     primitive_bitwidth: int
     mlir_name: str
     array_name: str  # What NumPy, ml_dtypes and PyTorch call it.
+
+    SINT_TYPES = ("int8", "int16", "int32", "int64")
+    UINT_TYPES = ("int1", "uint8", "uint16", "uint32", "uint64")
+    STANDARD_FP_TYPES = ("fp16", "bf16", "fp32", "fp64")
+    FP_TYPES = ("fp8e4nv", "fp8e4b8", "fp8e5", "fp8e5b16", *STANDARD_FP_TYPES)
 
     @property
     def itemsize(self) -> int:
@@ -79,8 +94,8 @@ class dtype:
             raise AttributeError(f"a dtype has no attribute {attribute!r}")
         return lambda: self.name == name
 
-    def __reduce__(self) -> tuple[Callable[[str], dtype], tuple[str]]:
-        return _named, (self.name,)
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return dtype, (self.name,)
 
     def __repr__(self) -> str:
         return self.name
@@ -91,10 +106,6 @@ def numpy_dtype(array_name: str) -> np.dtype:
     if array_name not in np.sctypeDict:
         import ml_dtypes  # noqa: F401
     return np.dtype(array_name)
-
-
-def _named(name: str) -> dtype:
-    return BY_NAME[name]
 
 
 # Mantissa bits and exponent bias.

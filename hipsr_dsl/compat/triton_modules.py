@@ -14,6 +14,7 @@ from typing import Any
 import hipsr_dsl as hipsr
 from hipsr_dsl import language, testing
 from hipsr_dsl.compat import triton_driver
+from hipsr_dsl.errors import StaticAssertionError
 from hipsr_dsl.jit.autotuner import Autotuner
 from hipsr_dsl.jit.launchable import Launchable
 from hipsr_dsl.jit.wrappers import Heuristics, KernelWrapper
@@ -73,6 +74,10 @@ class FileCacheManager:
     """Libraries subclass this. The cache here is safe between processes as it is, and does not use it."""
 
 
+class InterpreterError(hipsr.HipsrError):
+    """Libraries catch this. It is never raised, as there is no interpreter."""
+
+
 class PTXASError(hipsr.HipsrError):
     """Libraries catch this. It is never raised, as PTX is assembled by the driver."""
 
@@ -82,24 +87,32 @@ def _names(owner: object, names: str) -> dict[str, Any]:
 
 
 def _contents() -> dict[str, dict[str, Any]]:
-    tuning = _names(hipsr, "autotune heuristics Config OutOfResources")
-    tuners = {**tuning, "Autotuner": Autotuner, "Heuristics": Heuristics, "PTXASError": PTXASError}
+    failures = {each.__name__: each for each in (hipsr.OutOfResources, InterpreterError, PTXASError)}
+    tuning = {**_names(hipsr, "autotune heuristics Config"), **failures}
+    tuners = {**tuning, "Autotuner": Autotuner, "Heuristics": Heuristics}
     functions = {
         "JITFunction": hipsr.Kernel,
         "KernelInterface": KernelInterface,
         "constexpr_function": language.constexpr_function,
         "reinterpret": reinterpret,
     }
-    errors = {"CompilationError": hipsr.CompileError, "CompileTimeAssertionFailure": hipsr.CompileError}
-    host = {"__version__": VERSION, "TritonError": hipsr.HipsrError, "set_allocator": set_allocator}
+    errors = {"CompilationError": hipsr.CompileError, "CompileTimeAssertionFailure": StaticAssertionError}
+    host = {
+        "__version__": VERSION,
+        "TritonError": hipsr.HipsrError,
+        "aggregate": language.aggregate,
+        "must_use_result": lambda function, message=True: function,
+        "set_allocator": set_allocator,
+    }
     return {
         "": {**tuning, **functions, **errors, **host, **_names(hipsr, "cdiv next_power_of_2"), "jit": jit},
         ".runtime": {**tuners, **functions},
         ".runtime.autotuner": tuners,
         ".runtime.cache": {"FileCacheManager": FileCacheManager, "triton_key": lambda: hipsr.__version__},
         ".runtime.driver": {"active": triton_driver.active, "driver": triton_driver},
-        ".runtime.errors": {"OutOfResources": hipsr.OutOfResources, "PTXASError": PTXASError},
+        ".runtime.errors": failures,
         ".runtime.jit": {**functions, "jit": jit},
+        ".errors": {"TritonError": hipsr.HipsrError},
         ".compiler": {**errors, "CompiledKernel": hipsr.CompiledKernel},
         ".compiler.errors": errors,
         ".testing": {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import inspect
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -237,7 +238,8 @@ def get_attribute(owner: Any, name: str) -> Any:
     ):
         return _tensor_attribute(to_tensor(owner), name)
     if isinstance(function := getattr(type(owner), name, None), DeviceFunction):
-        return BoundMethod(function, owner)
+        is_static = isinstance(inspect.getattr_static(type(owner), name), staticmethod)
+        return function if is_static else BoundMethod(function, owner)
     if hasattr(owner, name):
         return from_host(getattr(owner, name))
     if name == "value":  # Compile-time values are held without their constexpr wrappers.

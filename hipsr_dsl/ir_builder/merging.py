@@ -70,7 +70,11 @@ def parts_of(value: Any) -> tuple[Any, ...]:
 
 
 def from_parts(kind: type, parts: list[Any]) -> Any:
-    return tuple(parts) if kind is tuple else kind(*parts)
+    if issubclass(kind, tuple):
+        return tuple.__new__(kind, parts)
+    record: Any = object.__new__(kind)  # Its constructor may take other arguments than its fields.
+    vars(record).update(zip((field.name for field in dataclasses.fields(kind)), parts, strict=True))
+    return record
 
 
 def form_of(value: Any) -> Form:

@@ -7,11 +7,11 @@ from typing import Any
 
 from hipsr_dsl.errors import CompileError
 from hipsr_dsl.ir import mlir
-from hipsr_dsl.ir.locations import to_frames
 from hipsr_dsl.ir.program import Type
 from hipsr_dsl.ir.program_reader import reduction_identity
-from hipsr_dsl.ir_builder.builder import Draft, Shape, current
+from hipsr_dsl.ir_builder.builder import Shape, current
 from hipsr_dsl.ir_builder.casts import convert
+from hipsr_dsl.ir_builder.scalar_functions import arithmetic_block
 from hipsr_dsl.ir_builder.shapes import reshape, with_size
 from hipsr_dsl.ir_builder.values import constant, describe, emit, tensor
 
@@ -49,26 +49,13 @@ def _with_combiner(
 ) -> list[tensor]:
     builder, elements = current(), [tile.dtype for tile in tiles]
     operands = [tile.handle for tile in tiles]
-    with Draft([builder.type(element) for element in elements * 2]) as body:
-        outer, builder.selects_only = builder.selects_only, True
-        combined = combine(*map(tensor, body.block.arguments, elements * 2))
-        builder.selects_only = outer
+    with arithmetic_block(elements * 2) as (body, scalars):
+        combined = combine(*scalars)
         results = combined if isinstance(combined, tuple) else (combined,)
         if len(results) != len(tiles):
             raise CompileError(f"the combiner of {len(tiles)} tiles returns {describe(combined)}")
         yielded = [convert(result, element).handle for result, element in zip(results, elements, strict=True)]
-        _check_elementwise(body.block)
+    with body:
         builder.create("tile.yield", yielded)
     op = builder.create(name, operands, [builder.type(each, shape) for each in elements], [body], attributes)
     return [tensor(handle, element, shape) for handle, element in zip(op.results, elements, strict=True)]
-
-
-def _check_elementwise(block: mlir.ir.Block) -> None:
-    for op in block.operations:
-        is_tile = any(isinstance(result.type, mlir.ir.VectorType) for result in op.results)
-        if is_tile or not op.operation.name.startswith(("arith.", "math.")):
-            raise CompileError(
-                "a combiner can only do arithmetic on its scalar arguments",
-                "Move loops, tiles and memory accesses out of it.",
-                to_frames(op.location),
-            )

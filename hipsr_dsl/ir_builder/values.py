@@ -155,7 +155,7 @@ class Pointer(tensor):
 
 
 class Record:
-    """A frozen dataclass, such as a descriptor, whose fields may pass through branches and loops."""
+    """An unchanging dataclass, such as a descriptor, whose fields may pass through branches and loops."""
 
 
 def emit(

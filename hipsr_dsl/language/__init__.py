@@ -28,6 +28,7 @@ from hipsr_dsl.ir_builder.limits import MAX_TILE_ELEMENTS as TRITON_MAX_TENSOR_N
 from hipsr_dsl.ir_builder.values import block_type, pointer_type, tensor
 from hipsr_dsl.language import core, extra, math, random, standard, target_info
 from hipsr_dsl.language.activations import sigmoid
+from hipsr_dsl.language.aggregates import aggregate, aggregate_replace
 from hipsr_dsl.language.blocks import (
     advance,
     load_tensor_descriptor,
@@ -55,6 +56,7 @@ from hipsr_dsl.language.elementwise import (
     fma,
     log,
     log2,
+    map_elementwise,
     maximum,
     minimum,
     mul,
@@ -72,9 +74,11 @@ from hipsr_dsl.language.memory import (
     atomic_add,
     atomic_and,
     atomic_cas,
+    atomic_load,
     atomic_max,
     atomic_min,
     atomic_or,
+    atomic_store,
     atomic_xchg,
     atomic_xor,
     load,
@@ -145,3 +149,5 @@ from hipsr_dsl.language.tiles import (
     zeros,
     zeros_like,
 )
+
+pi32_t = pointer_type(int32)

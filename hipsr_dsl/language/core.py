@@ -7,9 +7,11 @@ from typing import Any
 import hipsr_dsl.language as tl
 from hipsr_dsl.dtypes import dtype
 from hipsr_dsl.ir_builder.casts import integer_dtype
+from hipsr_dsl.language.aggregates import aggregate
 from hipsr_dsl.language.markers import constexpr, constexpr_function, unwrap
 
 CONSTEXPR_0 = constexpr(0)
+_aggregate = aggregate
 _unwrap_if_constexpr = unwrap
 
 

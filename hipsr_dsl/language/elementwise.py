@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import enum
+import functools
 from typing import Any
 
 from hipsr_dsl import dtypes
 from hipsr_dsl.errors import CompileError
-from hipsr_dsl.ir_builder import arithmetic, casts, operators, pointers
+from hipsr_dsl.ir_builder import arithmetic, casts, operators, pointers, shapes
+from hipsr_dsl.ir_builder.builder import current
+from hipsr_dsl.ir_builder.scalar_functions import apply_to_elements
 from hipsr_dsl.ir_builder.values import Pointer, describe, pointer_type, tensor, to_numeric, to_tensor
 from hipsr_dsl.language.registry import METHODS, builtin, math_builtin, method
 
@@ -48,6 +51,33 @@ def where(condition: Any, x: Any, y: Any) -> tensor:
     if isinstance(x, Pointer) or isinstance(y, Pointer):
         return pointers.select(arithmetic.truth(condition), x, y)
     return arithmetic.select(condition, x, y)
+
+
+@builtin
+def map_elementwise(scalar_fn: Any, *args: Any, pack: int = 1) -> Any:
+    """Apply a function of scalars, which may branch, to each element or to each `pack` of them."""
+    tiles = shapes.broadcast_together(*map(to_numeric, args))
+    if not tiles or pack < 1 or tiles[0].numel % pack:
+        raise CompileError("tl.map_elementwise takes one or more tiles, whose size `pack` must divide")
+    groups = tiles[0].numel // pack
+    parts = [
+        shapes.take_slice(shapes.reshape(tile, (groups, pack)), (0, place), (groups, 1)) if pack > 1 else tile
+        for tile in tiles
+        for place in range(pack)
+    ]
+    results = apply_to_elements(
+        functools.partial(current().call, scalar_fn), [shapes.reshape(p, p.shape or (1,)) for p in parts]
+    )
+    if len(results) % pack:
+        raise CompileError(f"with pack={pack}, a mapped function cannot return {len(results)} values")
+    joined = results[::pack]
+    for place in range(1, pack):
+        is_here = arithmetic.compare("eq", shapes.iota(pack), place)
+        joined = [
+            arithmetic.select(is_here, *pair) for pair in zip(results[place::pack], joined, strict=True)
+        ]
+    mapped = tuple(shapes.reshape(each, tiles[0].shape) for each in joined)
+    return mapped if len(mapped) > 1 else mapped[0]
 
 
 @builtin
@@ -94,7 +124,7 @@ def div_rn(x: Any, y: Any) -> tensor:
 
 
 @builtin
-def fdiv(x: Any, y: Any, ieee_rounding: bool = False) -> tensor:
+def fdiv(x: Any, y: Any, ieee_rounding: bool = False, approx: bool = False) -> tensor:
     """`x / y`."""
     return arithmetic.divide(x, y)
 

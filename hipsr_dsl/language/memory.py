@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hipsr_dsl.errors import CompileError
-from hipsr_dsl.ir_builder import memory
+from hipsr_dsl.ir_builder import casts, memory, pointers
 from hipsr_dsl.ir_builder.values import describe, tensor
 from hipsr_dsl.language.blocks import block_pointer, padding_value
 from hipsr_dsl.language.registry import builtin, method
@@ -94,3 +94,21 @@ atomic_xchg = _atomic("atomic_xchg", "store `val`", "xchg", "xchg", "xchg")
 def atomic_cas(pointer: Any, cmp: Any, val: Any, sem: str | None = None, scope: str | None = None) -> tensor:
     """Atomically store `val` where memory holds the bits of `cmp`. Returns what memory held before."""
     return memory.atomic("tile.atomic_cas", pointer, None, [cmp, val], **_ordering(sem, scope))
+
+
+@method
+@builtin
+def atomic_load(pointer: Any, mask: Any = None, sem: str | None = None, scope: str | None = None) -> tensor:
+    """Atomically read. It is an update that changes nothing, so the tensor counts as written."""
+    element = memory.to_pointer(pointer).dtype.element_ty
+    bits = pointers.reinterpret(pointer, casts.integer_dtype(element.primitive_bitwidth, signed=False))
+    return casts.bitcast(atomic_or(bits, 0, mask, sem or "acquire", scope), element)
+
+
+@method
+@builtin
+def atomic_store(
+    pointer: Any, val: Any, mask: Any = None, sem: str | None = None, scope: str | None = None
+) -> None:
+    """Atomically write `val`."""
+    atomic_xchg(pointer, val, mask, sem or "release", scope)

@@ -141,7 +141,7 @@ def _combined(input: Any, combine_fn: Any, apply: Callable[[list[tensor], Any], 
         raise CompileError(f"a combiner must be a @hipsr.kernel function, but this is {describe(combine_fn)}")
     tiles = shapes.broadcast_together(*map(to_numeric, input if isinstance(input, tuple) else (input,)))
     results = apply(tiles, functools.partial(current().call, combine_fn))
-    return tuple(results) if isinstance(input, tuple) and len(input) > 1 else results[0]
+    return tuple(results) if isinstance(input, tuple) else results[0]
 
 
 @method

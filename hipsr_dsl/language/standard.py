@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import hipsr_dsl.language as tl
+from hipsr_dsl.language import core
 from hipsr_dsl.language.markers import constexpr_function
 from hipsr_dsl.language.registry import method
 from hipsr_dsl.source import DeviceFunction
@@ -15,6 +16,16 @@ _LARGEST_COMPARISON = 1 << 14  # Elements times bins, above which a histogram co
 @constexpr_function
 def _log2(n: int) -> int:
     return max(n.bit_length() - 1, 0)
+
+
+@constexpr_function
+def _is_power_of_two(n: int) -> bool:
+    return n > 0 and n & (n - 1) == 0
+
+
+def __getattr__(name: str) -> Any:
+    """Triton defines many of `tl`'s functions here, and libraries import them by this path."""
+    return core.__getattr__(name)
 
 
 @method
@@ -92,7 +103,7 @@ def sort(x: Any, dim: Any = None, descending: bool = False) -> Any:
 def bitonic_merge(x: Any, dim: Any = None, descending: bool = False) -> Any:
     """Sort a sequence, of a power-of-two size, that rises and then falls."""
     size: tl.constexpr = x.shape[_sort_axis(x, dim)]
-    tl.static_assert(size & (size - 1) == 0, "tl.bitonic_merge takes a power-of-two size")
+    tl.static_assert(_is_power_of_two(size), "tl.bitonic_merge takes a power-of-two size")
     for bit in tl.static_range(_log2(size) - 1, -1, -1):
         x = _order_pairs(x, _sort_axis(x, dim), 1 << bit, descending)
     return x

@@ -190,3 +190,22 @@ def test_folding_keeps_the_sign_of_zero_and_nan(target):
         return 1 / (x + 0.0), 1 / (x * 1.0), x * 0.0, 1 / -x
 
     check(operate, [f32([-0.0, INF])], f32([[INF, 0], [-INF, 0], [0, NAN], [INF, 0]]))
+
+
+def test_a_mapped_function_may_branch():
+    @hipsr.kernel
+    def compare(a, b):
+        if a < b:
+            return -1, a / 2
+        return (0 if a == b else 1), b / 4
+
+    @hipsr.kernel
+    def swap(a0, a1):
+        return a1, a0
+
+    @hipsr.kernel
+    def operate(a, b):
+        return *tl.map_elementwise(compare, a, b), tl.map_elementwise(swap, a, pack=2)
+
+    a, b = i32([[1, 2, 3, 4], [4, 0, 2, 2]]), i32([2, 2, 2, 2])
+    check(operate, [a, b], [np.sign(a - b), f32(np.where(a < b, a / 2, b / 4)), a[:, [1, 0, 3, 2]]])

@@ -172,3 +172,15 @@ def test_descriptors_from_the_host_and_from_the_kernel(target):
 
         assert y == pytest.approx(x.T, abs=1e-6)
         np.testing.assert_array_equal(picked, [[NAN] * 3, x[5, 1:4]])
+
+
+def test_atomic_loads_and_stores_keep_every_bit(target):
+    @hipsr.kernel
+    def copy(x, y):
+        i = tl.arange(0, 4)
+        tl.atomic_store(y + i, tl.atomic_load(x + i, i < 3), i < 3)
+
+    x, y = np.array([-0.0, 1.5, np.inf, 7], np.float32), np.full(4, 9, np.float32)
+    copy[(1,)](x, y)
+
+    assert y.tobytes() == np.array([-0.0, 1.5, np.inf, 9], np.float32).tobytes()

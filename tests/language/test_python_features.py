@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import enum
 import math
+import pickle
 from typing import NamedTuple
 
 import numpy as np
@@ -146,3 +147,41 @@ def test_the_ir_is_folded_as_it_is_built():
 
     assert "scf.for" in text
     assert [op for op in ("muli", "andi", "select", "addf") if f"arith.{op}" in text] == []
+
+
+@tl.aggregate
+class Running:
+    total: tl.tensor
+    count: tl.tensor
+    scale: tl.constexpr
+
+    @tl.constexpr_function
+    def __init__(self, total, count, root):
+        self.total, self.count, self.scale = total, count, tl.constexpr(root * root)
+
+    @hipsr.kernel
+    def add(self, x):
+        return tl.aggregate_replace(self, total=self.total + x * self.scale, count=self.count + 1)
+
+    @staticmethod
+    @hipsr.kernel
+    def twice(x):
+        return 2 * x
+
+
+def test_an_aggregate_passes_through_loops_and_branches():
+    @hipsr.kernel
+    def accumulate(x, n):
+        running = Running(tl.zeros_like(x), tl.to_tensor(0), root=2)
+        for k in range(n):
+            if k % 2 == 0:
+                running = running.add(x + k)
+        return running.total, running.twice(running.count), tl.arange(0, running.scale)
+
+    check(accumulate, [i32([1, 2]), i32(5)], [i32([36, 48]), i32(6), i32([0, 1, 2, 3])])
+
+
+def test_a_dtype_is_found_by_its_name():
+    assert tl.dtype("bf16") is tl.bfloat16 is pickle.loads(pickle.dumps(tl.bfloat16))
+    with pytest.raises(ValueError, match="no dtype 'float'.*fp32"):
+        tl.dtype("float")
