@@ -80,6 +80,8 @@ class Evaluator:
                 )
             case "load":
                 return self._load(op, point)
+            case "gather" if COMPUTED not in operands[0][1]:  # There is only one element to choose.
+                return self(*operands[0])
             case "gather":
                 return self._read(*operands[0], computed=self(*operands[1]))
             case "arith.select" if (condition := self(*operands[0]).known) is not None:

@@ -42,7 +42,10 @@ def store(frame: Frame, address: llvm.Value, mask: llvm.Value, values: llvm.Valu
     elif values.lanes > 1 and (mask.known or _masks_in_hardware(frame, values, address)):
         kind = "store" if address.lanes == 1 else "scatter"
         name = f"llvm.masked.{kind}.{llvm.mangle(values.type)}.{llvm.mangle(address.type)}"
-        code.call(name, "void", values, address, code.splat(mask, values.lanes))
+        mask = code.splat(mask, values.lanes)
+        if kind == "store" and values.element in ("i8", "i16", "i32") and "avx512f" in frame.target.features:
+            mask = _hidden(code, mask)
+        code.call(name, "void", values, address, mask)
     else:
         with code.when(_all(code, mask)) as otherwise:
             store(frame, address, llvm.TRUE, values)
@@ -58,6 +61,13 @@ def _masks_in_hardware(frame: Frame, values: llvm.Value, address: llvm.Value) ->
     if address.lanes > 1:
         return is_wide and "avx512f" in features
     return "avx512bw" in features or is_wide and "avx2" in features
+
+
+def _hidden(code: llvm.Function, mask: llvm.Value) -> llvm.Value:
+    """If LLVM 22 sees that a truncating store has one true lane, it stores that lane untruncated."""
+    bits = code.resize(code.bitcast(mask, f"i{mask.lanes}"), "i64")
+    bits = code.emit("i64", f'call i64 asm "", "=r,0"({bits}) nounwind willreturn memory(none)')
+    return code.bitcast(code.resize(bits, f"i{mask.lanes}"), mask.type)
 
 
 def _all(code: llvm.Function, mask: llvm.Value) -> llvm.Value:

@@ -13,6 +13,7 @@ from hipsr_dsl.backends.cpu.frame import Frame
 from hipsr_dsl.backends.cpu.fusing import Nest
 from hipsr_dsl.backends.cpu.linear import Linear, Linearizer, is_contiguous
 from hipsr_dsl.backends.cpu.points import (
+    COMPUTED,
     VIEWS,
     Element,
     Point,
@@ -54,7 +55,12 @@ class Row:
                 self.uniform(value, point)  # Here, before the vector loops.
             elif value.op and value.op.name == "load":
                 accesses.append((value.op, point))
-            elif value.op and value.op.name == "copy" and value not in self._own_copies:
+            elif (
+                value.op
+                and value.op.name == "copy"
+                and value not in self._own_copies
+                and COMPUTED not in point
+            ):
                 earlier_copies.append((value, point))
         for access, point in accesses:
             self._find_start(access, point)

@@ -1,0 +1,38 @@
+"""The smallest case of each kind of fault that the fuzzer has found."""
+
+import pytest
+
+from fuzz.cases import Buffer, Case, View, difference
+
+
+def case(body, *dtypes, size=128, **options):
+    """Its arguments are p, q and so on, one for each dtype."""
+    arguments = {"pqrs"[number]: View(number) for number in range(len(dtypes))}
+    return Case(body, arguments, [Buffer(dtype, size) for dtype in dtypes], **options)
+
+
+ON_THE_CPU = {
+    "one true lane in a truncating store": case(
+        "i = tl.arange(0, 16)\ntl.store(q + i, tl.load(p + i), mask=i < 1)", "int32", "int8"
+    ),
+    "a gather from a masked load": case(
+        """
+i = tl.arange(0, 32)
+x = tl.load(p + i, mask=i < tl.load(q) + 20)
+tl.store(r + i, tl.gather(x, tl.load(q + i) & 31, 0))
+""",
+        *("float32", "int32", "float32"),
+    ),
+    "a gather from a tile of one element": case(
+        """
+x = tl.load(p + tl.arange(0, 1)[:, None])
+tl.store(q + tl.arange(0, 2)[None, :], tl.gather(x, tl.full((1, 1), 0, tl.int32), 1))
+""",
+        *("int8", "int8"),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ON_THE_CPU)
+def test_on_the_cpu(name):
+    assert not difference(ON_THE_CPU[name], "cpu")
