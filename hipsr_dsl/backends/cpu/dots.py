@@ -7,39 +7,41 @@ import itertools
 import math
 
 from hipsr_dsl.backends.cpu.blocking import choose_blocking, split_evenly
+from hipsr_dsl.backends.cpu.demand import Demand
 from hipsr_dsl.backends.cpu.evaluating import Evaluator
 from hipsr_dsl.backends.cpu.frame import Frame
 from hipsr_dsl.backends.cpu.points import inputs
-from hipsr_dsl.backends.cpu.prefetching import NextTile
+from hipsr_dsl.backends.cpu.prefetching import NextTile, fetch_shares
 from hipsr_dsl.backends.llvm import builder as llvm
 from hipsr_dsl.ir.program import Op
 
 _DEPTH_UNROLL = 8
 
 
-def emit_dot(frame: Frame, op: Op, next_tiles: list[NextTile], iterations: llvm.Value) -> None:
+def emit_dot(
+    frame: Frame, op: Op, demand: Demand, next_tiles: list[NextTile], iterations: llvm.Value
+) -> None:
     """A deferred dot takes the operands of several `iterations`, ending with those in the current slots."""
     code, shape = frame.code, op.result.shape
     blocking = choose_blocking(op.result.type, frame.target)
     *batch_shape, height, width = shape
+    needed_rows, needed_columns = (
+        demand.extent(frame, op.result, len(batch_shape) + axis) for axis in (0, 1)
+    )
     whole_panels = width - width % blocking.columns
     blocks = math.prod(batch_shape) * -(-height // blocking.rows) * -(-width // blocking.columns)
     blocks_done = code.variable(llvm.i64(0))
 
-    def emit_block(corner: list[llvm.Value], rows: int, columns: int) -> None:
-        for tile in next_tiles:
-            tile.fetch_share(code, blocks_done.get(), blocks)
-        blocks_done.set(code.add(blocks_done.get(), 1))
-        _emit_block(frame, op, corner, rows, columns, blocking.lanes, iterations)
-
     with frame.loops(shape, range(len(batch_shape))) as batch:
-        for start, stop, rows in split_evenly(height, blocking.rows):
-            with code.count(start, stop, rows) as row:
-                if whole_panels:
-                    with code.count(0, whole_panels, blocking.columns) as column:
-                        emit_block([*batch.values(), row, column], rows, blocking.columns)
-                if whole_panels < width:
-                    emit_block([*batch.values(), row, llvm.i64(whole_panels)], rows, width - whole_panels)
+        for top, bottom, rows in split_evenly(height, blocking.rows):
+            with code.count(top, code.minimum(llvm.i64(bottom), needed_rows), rows) as row:
+                for left, right in [(0, whole_panels), (whole_panels, width)]:
+                    if not (columns := min(right - left, blocking.columns)):
+                        continue
+                    with code.count(left, code.minimum(llvm.i64(right), needed_columns), columns) as column:
+                        fetch_shares(code, next_tiles, blocks_done, blocks)
+                        corner = [*batch.values(), row, column]
+                        _emit_block(frame, op, corner, rows, columns, blocking.lanes, iterations)
 
 
 def _emit_block(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hipsr_dsl.backends.cpu import memory
+from hipsr_dsl.backends.cpu.demand import Demand
 from hipsr_dsl.backends.cpu.dots import emit_dot
 from hipsr_dsl.backends.cpu.evaluating import Evaluator
 from hipsr_dsl.backends.cpu.foresight import Repetition
@@ -82,7 +83,7 @@ def _next_program(frame: Frame) -> list[llvm.Value]:
 class _Writer:
     def __init__(self, frame: Frame, program: Program, schedule: Schedule) -> None:
         self.frame, self.code, self.schedule, self.body = frame, frame.code, schedule, program.body
-        self.prefetcher = Prefetcher(program, schedule)
+        self.prefetcher, self.demand = Prefetcher(program, schedule), Demand(program)
         stages = [stage for op in program.body.walk() for stage in op.attributes.get("stages", ())]
         self.slots = {stage: Slots(frame, stage, Repetition(program.body)) for stage in stages}
         self.iteration = self.is_last_iteration = llvm.FALSE  # Of the innermost `for` loop.
@@ -120,9 +121,12 @@ class _Writer:
         if isinstance(step, Nest):
             emit_nest(frame, step, next_tiles)
         elif step.name == "dot":
-            emit_dot(frame, step, next_tiles, self.iterations_waiting(step.attributes.get("batch", 1)))
-        elif step.name in ("scan", "turn"):
-            {"scan": emit_scan, "turn": emit_turn}[step.name](frame, step)
+            iterations = self.iterations_waiting(step.attributes.get("batch", 1))
+            emit_dot(frame, step, self.demand, next_tiles, iterations)
+        elif step.name == "turn":
+            emit_turn(frame, step, next_tiles)
+        elif step.name == "scan":
+            emit_scan(frame, step)
         elif step.blocks:
             {"for": self.for_loop, "while": self.while_loop, "if": self.branches}[step.name](step)
         elif step.name not in ("reinterpret", "barrier") and (result := self.scalar(step)):

@@ -32,6 +32,14 @@ class Linear(NamedTuple):
     assumptions: tuple[Linear, ...] = ()
 
 
+class Interval(NamedTuple):
+    """An inequality holds from `start` up to `stop`, and nowhere from `fails_from` on."""
+
+    start: llvm.Value
+    stop: llvm.Value
+    fails_from: llvm.Value
+
+
 # For each predicate: whether it says that the left side is the larger, and by at least how much.
 _ORDERINGS = {"gt": (True, 1), "ge": (True, 0), "lt": (False, 1), "le": (False, 0)}
 
@@ -77,6 +85,27 @@ class Linearizer:
             result = code.binary("and", result, code.compare("sge", lowest, 0))
             result = code.binary("and", result, self.holds_everywhere(*inequality.assumptions))
         return result
+
+    def interval(self, inequality: Linear) -> Interval:
+        """Solve an inequality, when only one loop is free."""
+        ((axis, extent),) = self.extents.items()
+        code, zero, length = self.code, llvm.i64(0), llvm.i64(extent)
+        bare, step = inequality._replace(assumptions=()), inequality.steps.get(axis)
+
+        def clamped(count: llvm.Value) -> llvm.Value:
+            low, high = (code.resize(limit, count.type) for limit in (zero, length))
+            return code.resize(code.minimum(code.maximum(count, low), high), "i64")
+
+        start = zero
+        if step and step.known == -1:
+            stop = fails_from = clamped(code.add(bare.base, 1))
+        elif step and step.known == 1:
+            start, stop, fails_from = clamped(code.sub(_like(bare, 0).base, bare.base)), length, length
+        else:
+            stop = code.select(self.holds_everywhere(bare), length, zero)
+            fails_from = length if step else stop
+        is_exact = self.holds_everywhere(*inequality.assumptions)
+        return Interval(start, code.select(is_exact, stop, zero), code.select(is_exact, fails_from, length))
 
     def _derive(self, op: Op, point: Point) -> Linear | None:
         code, element = self.code, op.result.type.element

@@ -40,7 +40,8 @@ def _choose_lanes(frame: Frame, nest: Nest) -> tuple[int, int]:
     if any(op.name == "reduce" and "identity" not in op.attributes for op in nest.ops):
         return (math.gcd(native, length),) * 2  # With no identity to pad with, every lane must count.
     narrow = min(native, 1 << (length - 1).bit_length())
-    unroll = _UNROLL if nest.arithmetic <= _LONGEST_UNROLLED_BODY else 1
+    unroll = _UNROLL if nest.arithmetic <= frame.target.vector_registers * 3 // 4 else _UNROLL // 2
+    unroll = unroll if nest.arithmetic <= _LONGEST_UNROLLED_BODY else 1
     return narrow, max(narrow, min(native * unroll, 1 << length.bit_length() - 1))
 
 

@@ -109,6 +109,23 @@ def reach(
                 waiting += operand_elements(value.op, point)[::-1]
 
 
+def conjuncts(mask: Element) -> list[Element]:
+    """The masks whose `and` this one is."""
+
+    def is_compound(value: Value, point: Point) -> bool:
+        return bool(value.shape and value.op and (value.op.name in VIEWS or value.op.name == "arith.andi"))
+
+    return [
+        term for term in reach([mask], is_compound) if not is_compound(*term) and term[0].constant is None
+    ]
+
+
+def is_index_arithmetic(element: Element) -> bool:
+    """Whether an element is computed from scalars and counters alone, and so can be had at any time."""
+    tiles = [value for value, _ in reach([element]) if value.shape]
+    return all(is_lazy(tile) and tile.op and tile.op.name != "load" for tile in tiles)
+
+
 class Variation:
     """Tells which elements change as the counters of some loops do."""
 

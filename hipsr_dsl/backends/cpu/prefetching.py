@@ -26,7 +26,7 @@ from hipsr_dsl.ir.program import Block, Op, Program, Type, Value
 _LARGEST_TILE_BYTES = 1 << 17  # A larger one would push the tiles in use out of the second-level cache.
 _LARGEST_SHARE = 48  # Lines fetched in one go. More would only queue up.
 _ITERATIONS = -1  # An axis for the iterations that a deferred dot takes at once.
-_STORE_WEIGHT = 8  # How many arithmetic ops take as long as a store to memory.
+_STORE_WEIGHT = 4  # How many arithmetic ops take as long as a store to memory.
 
 
 class NextTile(NamedTuple):
@@ -83,6 +83,13 @@ class NextTile(NamedTuple):
         return code.offset(self.start, llvm_element(self.element.element), position)
 
 
+def fetch_shares(code: llvm.Function, tiles: list[NextTile], done: llvm.Variable, shares: int) -> None:
+    """Fetch the next share of each tile, in a loop whose body runs `shares` times."""
+    for tile in tiles:
+        tile.fetch_share(code, done.get(), shares)
+    done.set(code.add(done.get(), 1))
+
+
 def _prefetch(code: llvm.Function, address: llvm.Value) -> None:
     for_reading, second_level, data = llvm.i32(0), llvm.i32(2), llvm.i32(1)
     code.call("llvm.prefetch.p0", "void", address, for_reading, second_level, data)
@@ -130,13 +137,15 @@ class Prefetcher:
             elif step.name in ("for", "if"):
                 for nested in step.blocks:
                     self._assign(nested, Repetition(nested, step) if step.name == "for" else repetition)
-        dots = [step for step in steps if isinstance(step, Op) and step.name == "dot"]
+        dots, turns = (
+            [step for step in steps if isinstance(step, Op) and step.name == name] for name in ("dot", "turn")
+        )
         busy = {duty.reader for duty in duties.values()}
         idle = [step for step in steps if isinstance(step, Nest) and step not in busy and not step.is_atomic]
         for number, (load, duty) in enumerate(duties.items()):
             form = (load.result.shape, contiguous_axis(load.operands[1]))
-            if dots:
-                self._duties[dots[number % len(dots)]].append(duty)
+            if hosts := dots or turns:
+                self._duties[hosts[number % len(hosts)]].append(duty)
             elif nests := [nest for nest in idle if (nest.shape, nest.axis) == form]:
                 self._duties[max(nests, key=_weight)].append(duty)
 

@@ -13,12 +13,12 @@ from hipsr_dsl.backends.cpu.frame import Frame
 from hipsr_dsl.backends.cpu.fusing import Nest
 from hipsr_dsl.backends.cpu.linear import Linear, Linearizer, is_contiguous
 from hipsr_dsl.backends.cpu.points import (
-    COMPUTED,
-    VIEWS,
     Element,
     Point,
     beneath_views,
+    conjuncts,
     inputs,
+    is_index_arithmetic,
     is_lazy,
     is_stored,
     operand_elements,
@@ -55,12 +55,7 @@ class Row:
                 self.uniform(value, point)  # Here, before the vector loops.
             elif value.op and value.op.name == "load":
                 accesses.append((value.op, point))
-            elif (
-                value.op
-                and value.op.name == "copy"
-                and value not in self._own_copies
-                and COMPUTED not in point
-            ):
+            elif value.op and value.op.name == "copy" and value not in self._own_copies:
                 earlier_copies.append((value, point))
         for access, point in accesses:
             self._find_start(access, point)
@@ -138,7 +133,7 @@ class Row:
         stops: dict[Element, llvm.Value] = {}
         dead_start = llvm.i64(0)
         for mask in masks:
-            terms = [term for term in _conjuncts(mask) if term[0].constant is None]
+            terms = conjuncts(mask)
             for term in terms:
                 if term not in stops and (inequality := self._linear.inequality(*term)):
                     self._true_when_full[term] = llvm.TRUE
@@ -154,32 +149,10 @@ class Row:
 
     def _require_when_full(self, inequality: Linear) -> llvm.Value:
         """Shrink the full zone to where `inequality` holds. Returns a count from which on it fails."""
-        code, zero, bare = self.frame.code, llvm.i64(0), inequality._replace(assumptions=())
-        step = inequality.steps.get(self.nest.axis)
-
-        def within_row(count: llvm.Value) -> llvm.Value:
-            limits = [code.resize(limit, count.type) for limit in (zero, self.length)]
-            return code.resize(code.minimum(code.maximum(count, limits[0]), limits[1]), "i64")
-
-        if step and step.known == -1:
-            stop = failing = within_row(code.add(bare.base, 1))
-        elif step and step.known == 1:
-            stop = failing = self.length
-            start = within_row(code.sub(llvm.constant(step.type, 0), bare.base))
-            self.full_start = code.maximum(self.full_start, start)
-        else:
-            stop = code.select(self._linear.holds_everywhere(bare), self.length, zero)
-            failing = self.length if step else stop
-        is_exact = self._linear.holds_everywhere(*inequality.assumptions)
-        self.full_stop = code.minimum(self.full_stop, code.select(is_exact, stop, zero))
-        return code.select(is_exact, failing, self.length)
-
-
-def _conjuncts(mask: Element) -> list[Element]:
-    def is_conjunction(value: Value, point: Point) -> bool:
-        return bool(value.shape and value.op and (value.op.name in VIEWS or value.op.name == "arith.andi"))
-
-    return [element for element in reach([mask], is_conjunction) if not is_conjunction(*element)]
+        code, interval = self.frame.code, self._linear.interval(inequality)
+        self.full_start = code.maximum(self.full_start, interval.start)
+        self.full_stop = code.minimum(self.full_stop, interval.stop)
+        return interval.fails_from
 
 
 def _is_shallow(copy: Element) -> bool:
@@ -196,7 +169,5 @@ def _masks_behind(copies: list[Element]) -> Iterator[Element]:
             for value, at in reach(operand_elements(copy.op, point)):
                 if is_lazy(value) and value.op and value.op.name == "load":
                     mask = beneath_views((value.op.operands[2], at))
-                    if not any(
-                        each.op and each.op.name == "load" and each.shape for each, _ in reach([mask])
-                    ):
+                    if is_index_arithmetic(mask):
                         yield mask

@@ -7,13 +7,14 @@ import math
 from hipsr_dsl.backends.cpu.evaluating import Evaluator
 from hipsr_dsl.backends.cpu.frame import Frame
 from hipsr_dsl.backends.cpu.points import inputs
+from hipsr_dsl.backends.cpu.prefetching import NextTile, fetch_shares
 from hipsr_dsl.backends.llvm import builder as llvm
 from hipsr_dsl.ir.program import Op
 
 _SHUFFLE_BYTES = 16  # Shuffles are cheapest when they stay within this much of a register.
 
 
-def emit_turn(frame: Frame, op: Op) -> None:
+def emit_turn(frame: Frame, op: Op, next_tiles: list[NextTile]) -> None:
     """The source is contiguous on axis `across`, and the result on `along`."""
     code, tile = frame.code, op.result
     along, across = op.attributes["along"], op.attributes["across"]
@@ -21,7 +22,9 @@ def emit_turn(frame: Frame, op: Op) -> None:
     squares = [
         extent // side if axis in (along, across) else extent for axis, extent in enumerate(tile.shape)
     ]
+    squares_done = code.variable(llvm.i64(0))
     with frame.loops(squares, range(len(squares))) as counters:
+        fetch_shares(code, next_tiles, squares_done, math.prod(squares))
         corner = {
             axis: code.mul(count, side if axis in (along, across) else 1) for axis, count in counters.items()
         }
