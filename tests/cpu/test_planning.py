@@ -24,7 +24,7 @@ def test_an_elementwise_kernel_needs_no_scratch_whatever_its_tile():
         tl.store(y + i, e / (1 + e) + e)
 
     x = np.zeros(4, np.float32)
-    small, large = (chain.compile(x, x.copy(), BLOCK=block) for block in (256, 2**20))
+    small, large = (chain.compile(x, x.copy(), BLOCK=block) for block in (2**10, 2**20))
     assert large.resources["scratch_bytes"] == small.resources["scratch_bytes"] <= 256
     assert len(large.asm["llvm"]) < 1.2 * len(small.asm["llvm"])
 

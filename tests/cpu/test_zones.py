@@ -108,3 +108,69 @@ def test_streamed_rows_at_any_alignment(dtype, skew):
     assert np.array_equal(memory[skew : skew + x.size], x.ravel() * 2)
     assert set(memory[:skew]) | set(memory[skew + x.size :]) == {-1}
     assert np.array_equal(totals, x.sum(1, np.float32) + 4096 - n)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_flat_indices_taken_apart(dtype):
+    @hipsr.kernel
+    def unflatten(numbers, x, y, totals):
+        lane = tl.arange(0, 200)
+        i, n, depth = tl.load(numbers) + lane, tl.load(numbers + 1), tl.load(numbers + 2)
+        column, row = i % n, i // n % depth
+        values = tl.load(x + column, mask=column < 90, other=-1) + tl.load(x + row) * 1000
+        tl.store(y + lane, values, mask=lane < 190)
+        tl.store(totals, tl.sum(values + i % n // 16))
+
+    def remainder(a, b):
+        return np.fmod(a, b) if b not in (0, -1) else 0 * a
+
+    def quotient(a, b):
+        return (a - remainder(a, b)) // b if b else 0 * a
+
+    memory, top = np.arange(-500, 500, dtype=dtype), np.iinfo(dtype).max
+    for start in (-130, 0, 77, top - 100):
+        for n in (-7, 0, 1, 3, 16, 64, 100, 450):
+            y, totals = np.zeros(200, dtype), np.zeros(1, dtype)
+            unflatten[(1,)](np.array([start, n, 5], dtype), memory[500:], y, totals)
+            i = start + np.arange(200, dtype=dtype)
+            column = remainder(i, n)
+            expected = np.where(column < 90, column, -1) + remainder(quotient(i, n), 5) * 1000
+            assert y.tolist() == [*expected[:190], *[0] * 10], (start, n)
+            assert totals[0] == (expected + quotient(column, 16)).sum(), (start, n)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.int32, np.uint32])
+def test_vector_division_is_exact(dtype):
+    @hipsr.kernel
+    def divide(a, b, quotients, remainders):
+        i = tl.program_id(0) * 64 + tl.arange(0, 64)
+        tl.store(quotients + i, tl.load(a + i) // tl.load(b + i))
+        tl.store(remainders + i, tl.load(a + i) % tl.load(b + i))
+
+    random, limits = np.random.default_rng(0), np.iinfo(dtype)
+    a = random.integers(limits.min, limits.max, 4096, endpoint=True)
+    b = random.integers(limits.min, limits.max, 4096) >> random.integers(0, limits.bits, 4096)
+    b[(b == 0) | (b == -1)] = 1
+    a[::2] -= np.fmod(a[::2], b[::2])
+    a[::4] -= np.sign(a[::4])  # Just short of a multiple, where rounding up would show.
+    quotients, remainders = np.zeros((2, 4096), dtype)
+    divide[(64,)](a.astype(dtype), b.astype(dtype), quotients, remainders)
+    np.testing.assert_array_equal(remainders, np.fmod(a, b))
+    np.testing.assert_array_equal(quotients, (a - np.fmod(a, b)) // b)
+
+
+def test_tiles_inside_across_and_outside_their_masks():
+    @hipsr.kernel
+    def shift(x, y, height, width, dy, dx):
+        rows = tl.program_id(0) * 8 + tl.arange(0, 8)[:, None]
+        columns = tl.program_id(1) * 32 + tl.arange(0, 32)[None, :]
+        inside = (rows + dy >= 0) & (rows + dy < height) & (columns < width)
+        values = tl.load(x + (rows + dy) * width + (columns + dx) % width, mask=inside, other=-1)
+        tl.store(y + rows * width + columns, values, mask=(rows < height) & (columns < width))
+
+    x = np.arange(29 * 101, dtype=np.float32).reshape(29, 101)
+    for dy, dx in [(0, 0), (-3, 5), (9, 70)]:
+        y = np.zeros_like(x)
+        shift[(5, 5)](x, y, *x.shape, dy, dx)
+        padded = np.pad(np.roll(x, -dx, 1), [(9, 9), (0, 0)], constant_values=-1)
+        np.testing.assert_array_equal(y, padded[9 + dy : 9 + dy + 29])

@@ -69,7 +69,7 @@ class Demand:
         return linear.interval(inequality).fails_from if inequality else llvm.i64(length)
 
     def _stores_reached(self, start: _Slice) -> list[tuple[Op, int]] | None:
-        """The stores that a slice flows into, or None if it also mixes with other slices or steers something."""
+        """The stores that a slice flows into, or None if it also mixes with others or steers something."""
         stores, seen, waiting = [], {start}, [start]
         while waiting:
             value, axis = waiting.pop()

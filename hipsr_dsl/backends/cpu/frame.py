@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from hipsr_dsl.backends.cpu.division import DIVISIONS, divide_as_floats
 from hipsr_dsl.backends.cpu.scratch import Buffer
 from hipsr_dsl.backends.llvm import builder as llvm
 from hipsr_dsl.backends.llvm.elementwise import element_constant, llvm_element, lower_elementwise
@@ -45,6 +46,8 @@ class Frame:
         """Scalars stand for vectors with equal lanes, and give a scalar if all are."""
         lanes = max(operand.lanes for operand in operands)
         spread = [self.code.splat(operand, lanes) for operand in operands]
+        if op.name in DIVISIONS and lanes > 1 and op.result.type.bits <= 32 and operands[1].known is None:
+            return divide_as_floats(self.code, op.name, *spread)
         return lower_elementwise(self.code, op, spread, self.options.enable_fp_fusion)
 
     def combine(

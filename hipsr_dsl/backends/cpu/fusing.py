@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from hipsr_dsl.analysis.effects import ACCESSES, Aliasing
-from hipsr_dsl.backends.cpu.points import Element, inputs, is_lazy, reach, whole
+from hipsr_dsl.backends.cpu.points import Element, Point, inputs, is_lazy, reach, whole
 from hipsr_dsl.ir.program import Block, Op, Program, Value
 
 _MAX_FUSED = 8  # Beyond this, accumulators and addresses no longer fit in registers.
@@ -34,9 +34,29 @@ class Nest:
         return [result for op in self.ops for result in op.results]
 
     @property
+    def inputs(self) -> list[Element]:
+        return [element for op in self.ops for element in inputs(op)]
+
+    @property
     def values(self) -> list[Value]:
         """The tiles that it computes or reads."""
-        return [value for value, _ in reach(each for op in self.ops for each in inputs(op)) if value.shape]
+        return [value for value, _ in reach(self.inputs) if value.shape]
+
+    @property
+    def accessed(self) -> list[tuple[Op, Point]]:
+        """Its stores and loads, with the element that each takes."""
+        stores = [(op, whole(self.shape)) for op in self.ops if op.name == "store"]
+        lazy = ((value.op, point) for value, point in reach(self.inputs) if value.op and is_lazy(value))
+        return stores + [(op, point) for op, point in lazy if op.name == "load"]
+
+    @property
+    def lacks_identity(self) -> bool:
+        return any(op.name == "reduce" and "identity" not in op.attributes for op in self.ops)
+
+    @property
+    def needs_aligned_vectors(self) -> bool:
+        """Whether each vector has to start at a multiple of its length."""
+        return self.lacks_identity or any("panel" in op.attributes for op in self.ops)
 
     @property
     def arithmetic(self) -> int:

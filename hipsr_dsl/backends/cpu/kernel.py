@@ -12,6 +12,7 @@ from hipsr_dsl.backends.cpu.foresight import Repetition
 from hipsr_dsl.backends.cpu.frame import Frame
 from hipsr_dsl.backends.cpu.fusing import Nest, Schedule, Step
 from hipsr_dsl.backends.cpu.nests import emit_nest
+from hipsr_dsl.backends.cpu.ordering import program_order
 from hipsr_dsl.backends.cpu.points import inputs
 from hipsr_dsl.backends.cpu.prefetching import Prefetcher
 from hipsr_dsl.backends.cpu.scans import emit_scan
@@ -39,7 +40,7 @@ _LOG = "@hipsr_log = global [65536 x i64] zeroinitializer"
 def write_kernel(
     program: Program, schedule: Schedule, scratch: Scratch, target: CpuTarget, options: Options
 ) -> str:
-    """LLVM text for a function that runs the programs from `first` up to `last`, x fastest."""
+    """LLVM text for a function that runs the programs from `first` up to `last`, in `program_order`."""
     module, bits = llvm.Module(), target.vector_bytes * 8
     attributes = f'nounwind "no-builtins" "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
     code = llvm.Function(module, symbol_for(program.name), _PARAMETERS, suffix=attributes)
@@ -53,30 +54,30 @@ def write_kernel(
         held = code.load("i8" if type == "i1" else type, code.offset(arguments, "i64", slot))
         frame.scalars[argument.value] = code.cast("trunc", held, type)
 
-    ids = []
+    ids, order = {}, program_order(program)
     remaining = first
-    for size in sizes:
-        ids.append(code.variable(code.binary("urem", remaining, size)))
-        remaining = code.binary("udiv", remaining, size)
+    for axis in order:
+        ids[axis] = code.variable(code.binary("urem", remaining, sizes[axis]))
+        remaining = code.binary("udiv", remaining, sizes[axis])
     writer = _Writer(frame, program, schedule)
     with code.count(first, last):
-        frame.program_ids = [each.get() for each in ids]
-        frame.next_program_ids = _next_program(frame)
+        frame.program_ids = [ids[axis].get() for axis in range(3)]
+        frame.next_program_ids = _next_program(frame, order)
         writer.program()
-        for variable, next_id in zip(ids, frame.next_program_ids, strict=True):
-            variable.set(next_id)
+        for axis in order:
+            ids[axis].set(frame.next_program_ids[axis])
     if streamable:
         finish_streams(code)
     code.ret()
     return str(module)
 
 
-def _next_program(frame: Frame) -> list[llvm.Value]:
-    code, carry, ids = frame.code, llvm.TRUE, []
-    for program_id, size in zip(frame.program_ids, frame.grid, strict=True):
-        advanced = code.add(program_id, code.cast("zext", carry, "i64"))
-        carry = code.compare("eq", advanced, size)
-        ids.append(code.select(carry, llvm.i64(0), advanced))
+def _next_program(frame: Frame, order: list[int]) -> list[llvm.Value]:
+    code, carry, ids = frame.code, llvm.TRUE, list(frame.program_ids)
+    for axis in order:
+        advanced = code.add(ids[axis], code.cast("zext", carry, "i64"))
+        carry = code.compare("eq", advanced, frame.grid[axis])
+        ids[axis] = code.select(carry, llvm.i64(0), advanced)
     return ids
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from hipsr_dsl.backends.cpu.points import (
+    COMPUTED,
     Element,
     Point,
     Variation,
@@ -57,13 +58,18 @@ class Linearizer:
         """An integer, in the wrapping arithmetic of its own type."""
         value, point = element = beneath_views((value, point))
         if element not in self._forms:
-            if not self.varies(value, point):
+            if COMPUTED in point:
+                self._forms[element] = None
+            elif not self.varies(value, point):
                 self._forms[element] = Linear(self.scalar(value, point))
             elif is_lazy(value) and value.op and value.type.element in ("i32", "i64"):
                 self._forms[element] = self._derive(value.op, point)
             else:
                 self._forms[element] = None
         return self._forms[element]
+
+    def pin(self, element: Element, form: Linear) -> None:
+        self._forms[element] = form
 
     def inequality(self, mask: Value, point: Point) -> Linear | None:
         """A form that is at least zero exactly where `mask` is true."""
@@ -136,20 +142,20 @@ class Linearizer:
         if right.steps:
             return None
         match op.name:
-            case "arith.muli":
-                return _each_term(left, lambda term: code.mul(term, right.base))
-            case "arith.shli":
-                return _each_term(left, lambda term: code.binary("shl", term, right.base))
+            case "arith.muli" | "arith.shli":
+                scaled = _each_term(left, lambda term: code.binary(op.name[6:9], term, right.base))
+                return _assuming(scaled, *right.assumptions)
             case "arith.minsi" | "arith.maxsi":
                 return _assuming(
                     left, self._compare("sle" if op.name == "arith.minsi" else "sge", left, right)
                 )
-        # A remainder rises with its dividend until it wraps.
+        # Until it wraps, a remainder rises with its dividend and the quotient stands still.
         divisor = code.maximum(right.base, llvm.constant(element, 1))
         remainder = left._replace(base=code.binary("srem", left.base, divisor))
         zero = Linear(llvm.constant(element, 0))
         bounds = [("sge", left, zero), ("sge", remainder, zero), ("slt", remainder, right)]
-        return _assuming(remainder, *(self._compare(*bound) for bound in bounds))
+        result = remainder if op.name == "arith.remsi" else Linear(code.binary("sdiv", left.base, divisor))
+        return _assuming(result, *(self._compare(*bound) for bound in bounds))
 
     def _select(self, condition: Element, if_true: Element, if_false: Element) -> Linear | None:
         """Bet on the side that varies, as in `where(i < n, i, 0)`."""
@@ -196,10 +202,11 @@ class Linearizer:
         return is_constant and bool(self.holds_everywhere(inequality).known)
 
 
-_DERIVABLE = {
-    f"arith.{name}"
-    for name in ("addi", "subi", "muli", "shli", "trunci", "extsi", "extui", "minsi", "maxsi", "remsi")
+_DIVISIONS = {"arith.divsi", "arith.remsi"}
+_DERIVABLE = _DIVISIONS | {
+    f"arith.{name}" for name in ("addi", "subi", "muli", "shli", "trunci", "extsi", "extui", "minsi", "maxsi")
 }
+_SHORTEST_RUN = 8
 
 
 def _each_term(form: Linear, change: Callable[[llvm.Value], llvm.Value]) -> Linear:
@@ -228,8 +235,23 @@ def contiguous_axis(offsets: Value) -> int | None:
     return next(axes, None)
 
 
+def divides_into_runs(op: Op, point: Point, axis: int) -> bool:
+    """Whether `op` divides numbers that rise by one along loop `axis`, by a number not known to be small."""
+    if op.name not in _DIVISIONS:
+        return False
+    dividend, divisor = operand_elements(op, point)
+    period = beneath_views(divisor)[0].constant
+    if Variation([axis])(*divisor) or period is not None and period < _SHORTEST_RUN:
+        return False
+    return is_contiguous(_expected_form(dividend, axis, max(op.result.shape)), axis)
+
+
 def form_along(value: Value, axis: int) -> Linear | None:
-    """The form of `value` along one axis, with placeholders for whatever is not a constant."""
+    return _expected_form((value, whole(value.shape)), axis, value.shape[axis])
+
+
+def _expected_form(element: Element, axis: int, extent: int) -> Linear | None:
+    """A form along one axis, with placeholders for whatever is not a constant."""
 
     def placeholder(value: Value, point: Point) -> llvm.Value:
         if (number := value.constant) is not None:
@@ -237,4 +259,4 @@ def form_along(value: Value, axis: int) -> Linear | None:
         return llvm.Value(llvm_element(value.type.element), f"%{code.fresh_name()}")
 
     code = llvm.Function(llvm.Module(), "discarded", [])
-    return Linearizer(code, {axis: value.shape[axis]}, placeholder).form(value, whole(value.shape))
+    return Linearizer(code, {axis: extent}, placeholder).form(*element)

@@ -9,10 +9,12 @@ from hipsr_dsl.backends.cpu import memory
 from hipsr_dsl.backends.cpu.evaluating import Evaluator
 from hipsr_dsl.backends.cpu.frame import Frame
 from hipsr_dsl.backends.cpu.fusing import Nest
+from hipsr_dsl.backends.cpu.interior import Interior, find_interior
 from hipsr_dsl.backends.cpu.points import inputs, whole
 from hipsr_dsl.backends.cpu.prefetching import NextTile
 from hipsr_dsl.backends.cpu.reductions import RowReduction, reduce_across_rows
 from hipsr_dsl.backends.cpu.rows import Row
+from hipsr_dsl.backends.cpu.segments import cutting_divisions
 from hipsr_dsl.backends.cpu.streaming import plan_streams, store_streaming
 from hipsr_dsl.backends.llvm import builder as llvm
 from hipsr_dsl.backends.llvm.elementwise import llvm_element
@@ -27,8 +29,35 @@ def emit_nest(frame: Frame, nest: Nest, next_tiles: list[NextTile]) -> None:
         _emit_atomic(frame, nest)
         return
     narrow, wide = _choose_lanes(frame, nest)
+    interior = find_interior(frame, nest)
+    if interior.holds.known is not None:
+        _emit_rows(frame, nest, interior if interior.holds.known else Interior(), narrow, wide, next_tiles)
+        return
+    with frame.code.when(interior.holds) as otherwise:
+        _emit_rows(frame, nest, interior, narrow, wide, next_tiles)
+        otherwise()
+        _emit_rows(frame, nest, Interior(), narrow, narrow, next_tiles)
+
+
+def _emit_rows(
+    frame: Frame, nest: Nest, interior: Interior, narrow: int, wide: int, next_tiles: list[NextTile]
+) -> None:
+    code, divisions = frame.code, [] if interior.offsets else cutting_divisions(nest)
     with frame.loops(nest.shape, (axis for axis in range(len(nest.shape)) if axis != nest.axis)) as counters:
-        _RowLoops(Row(frame, nest, counters), narrow, wide, next_tiles).emit()
+        reductions = {
+            op: RowReduction(frame, op, {narrow, wide})
+            for op in nest.ops
+            if op.name == "reduce" and op.attributes["axis"] == nest.axis
+        }
+        segment_start = code.variable(llvm.i64(0))
+        with code.loop() as continue_while:
+            start = segment_start.get() if divisions else llvm.i64(0)
+            row = Row(frame, nest, counters, interior, divisions, start)
+            _RowLoops(row, start, narrow, wide, reductions, next_tiles).emit()
+            segment_start.set(row.stop)
+            continue_while(code.compare("slt", row.stop, nest.shape[nest.axis]))
+        for reduction in reductions.values():
+            reduction.finish(Evaluator(frame, counters))
 
 
 def _choose_lanes(frame: Frame, nest: Nest) -> tuple[int, int]:
@@ -37,7 +66,7 @@ def _choose_lanes(frame: Frame, nest: Nest) -> tuple[int, int]:
     native = frame.native_lanes(
         max((value.type.itemsize for value in nest.values if value.type.is_float), default=4)
     )
-    if any(op.name == "reduce" and "identity" not in op.attributes for op in nest.ops):
+    if nest.lacks_identity:
         return (math.gcd(native, length),) * 2  # With no identity to pad with, every lane must count.
     narrow = min(native, 1 << (length - 1).bit_length())
     unroll = _UNROLL if nest.arithmetic <= frame.target.vector_registers * 3 // 4 else _UNROLL // 2
@@ -46,17 +75,22 @@ def _choose_lanes(frame: Frame, nest: Nest) -> tuple[int, int]:
 
 
 class _RowLoops:
-    def __init__(self, row: Row, narrow: int, wide: int, next_tiles: list[NextTile]) -> None:
-        self.row, self.narrow, self.wide, self.next_tiles = row, narrow, wide, next_tiles
+    def __init__(
+        self,
+        row: Row,
+        start: llvm.Value,
+        narrow: int,
+        wide: int,
+        reductions: Mapping[Op, RowReduction],
+        next_tiles: list[NextTile],
+    ) -> None:
+        self.row, self.narrow, self.wide = row, narrow, wide
+        self.reductions, self.next_tiles = reductions, next_tiles
         self.streams = plan_streams(row, wide)
         self.frame, self.code, self.nest = row.frame, row.frame.code, row.nest
         self.point = whole(self.nest.shape)
-        self.counter = self.code.variable(llvm.i64(0))
-        self.reductions = {
-            op: RowReduction(self.frame, op, {narrow, wide})
-            for op in self.nest.ops
-            if op.name == "reduce" and op.attributes["axis"] == self.nest.axis
-        }
+        self.counter = self.code.variable(start)
+        self.has_whole_vectors = start.known == 0 and (row.stop.known or 1) % narrow == 0 and not self.streams
 
     def emit(self) -> None:
         row = self.row
@@ -75,8 +109,6 @@ class _RowLoops:
                 self.counter.set(self.code.add(count, lanes))
             if row.has_dead_zone:
                 self.emit_dead_zone()
-        for reduction in self.reductions.values():
-            reduction.finish(row.uniform)
 
     def emit_full_zone(self) -> None:
         last = self.code.sub(self.row.full_stop, self.wide)
@@ -96,13 +128,13 @@ class _RowLoops:
             for op, reduction in self.reductions.items()
             if reduction.can_repeat and row.settles(*inputs(op)[0])
         ]
-        with code.when(code.compare("slt", start, row.length)):
+        with code.when(code.compare("slt", start, row.stop)):
             evaluate = row.dead(start, 1, llvm.TRUE)
             for op in settled:
-                self.reductions[op].add_repeated(evaluate(*inputs(op)[0]), code.sub(row.length, start))
+                self.reductions[op].add_repeated(evaluate(*inputs(op)[0]), code.sub(row.stop, start))
         with code.loop() as continue_while:
             count = self.counter.get()
-            continue_while(code.compare("slt", count, row.length))
+            continue_while(code.compare("slt", count, row.stop))
             lanes = self.lanes_at(count)
             evaluate = row.dead(count, self.narrow, self.in_tile(lanes))
             self.emit_vector(evaluate, [op for op in self.nest.ops if op not in settled])
@@ -111,9 +143,9 @@ class _RowLoops:
     def lanes_at(self, count: llvm.Value) -> llvm.Value:
         """How much of a narrow vector counts: it stops at the row's end, and at the start of a stream."""
         code, row, lanes = self.code, self.row, llvm.i64(self.narrow)
-        if not self.streams and self.nest.shape[self.nest.axis] % self.narrow == 0:
+        if self.has_whole_vectors:
             return lanes
-        stop = row.length
+        stop = row.stop
         if self.streams:
             stop = code.select(
                 code.compare("slt", count, row.full_start), code.minimum(row.full_start, stop), stop
@@ -143,7 +175,10 @@ class _RowLoops:
                 values = evaluate.vector(op.operands[3], point)
                 address = evaluate.address(op, point, llvm_element(op.operands[3].type.element))
                 if op in streams and mask.known:
-                    store_streaming(self.code, values, address, streams[op])
+                    with self.code.when(streams[op]) as otherwise:
+                        store_streaming(frame, values, address)
+                        otherwise()
+                        self.code.store(values, address)
                 else:
                     memory.store(frame, address, evaluate.active(mask), values)
 

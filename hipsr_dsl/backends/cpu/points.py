@@ -133,6 +133,10 @@ class Variation:
         self._axes = {*axes, COMPUTED.axis}
         self._answers: dict[Element, bool] = {}
 
+    def deny(self, element: Element) -> None:
+        """Declare a lazy element to be steady, before asking about anything that is computed from it."""
+        self._answers[element] = False
+
     def __call__(self, value: Value, point: Point) -> bool:
         if not any(coordinate.axis in self._axes for coordinate in point):
             return False

@@ -17,7 +17,7 @@ from hipsr_dsl.backends.cpu.foresight import Repetition
 from hipsr_dsl.backends.cpu.frame import Frame
 from hipsr_dsl.backends.cpu.fusing import Nest, Schedule, Step
 from hipsr_dsl.backends.cpu.linear import Linear, Linearizer, contiguous_axis
-from hipsr_dsl.backends.cpu.points import inputs, is_stored, long_axes, reach, whole
+from hipsr_dsl.backends.cpu.points import inputs, is_index_arithmetic, long_axes, reach, whole
 from hipsr_dsl.backends.cpu.scratch import CACHE_LINE
 from hipsr_dsl.backends.llvm import builder as llvm
 from hipsr_dsl.backends.llvm.elementwise import llvm_element
@@ -144,10 +144,11 @@ class Prefetcher:
         idle = [step for step in steps if isinstance(step, Nest) and step not in busy and not step.is_atomic]
         for number, (load, duty) in enumerate(duties.items()):
             form = (load.result.shape, contiguous_axis(load.operands[1]))
+            nests = [nest for nest in [*idle, duty.reader] if (nest.shape, nest.axis) == form]
             if hosts := dots or turns:
                 self._duties[hosts[number % len(hosts)]].append(duty)
-            elif nests := [nest for nest in idle if (nest.shape, nest.axis) == form]:
-                self._duties[max(nests, key=_weight)].append(duty)
+            elif nests:
+                self._duties[max(nests, key=lambda nest: (nest in idle, _weight(nest)))].append(duty)
 
 
 class _Duty(NamedTuple):
@@ -161,10 +162,10 @@ def _address_recipe(load: Op, repetition: Repetition) -> list[Value] | None:
     tile, base = load.result.type, load.operands[0]
     if base.op or not CACHE_LINE <= tile.size * tile.itemsize <= _LARGEST_TILE_BYTES:
         return None
-    sources = [value for value, _ in reach(inputs(load)[1:2])]
-    if any(is_stored(value) or value.shape and value.op and value.op.name == "load" for value in sources):
+    offsets = inputs(load)[1]
+    if not is_index_arithmetic(offsets):
         return None
-    return repetition.recipe(value for value in sources if not value.shape)
+    return repetition.recipe(value for value, _ in reach([offsets]) if not value.shape)
 
 
 def _offsets(frame: Frame, load: Op, scalars: dict[Value, llvm.Value]) -> Linear | None:

@@ -11,13 +11,14 @@ from collections.abc import Iterator, Mapping
 from hipsr_dsl.backends.cpu.evaluating import Evaluator
 from hipsr_dsl.backends.cpu.frame import Frame
 from hipsr_dsl.backends.cpu.fusing import Nest
+from hipsr_dsl.backends.cpu.interior import Interior
 from hipsr_dsl.backends.cpu.linear import Linear, Linearizer, is_contiguous
 from hipsr_dsl.backends.cpu.points import (
+    COMPUTED,
     Element,
     Point,
     beneath_views,
     conjuncts,
-    inputs,
     is_index_arithmetic,
     is_lazy,
     is_stored,
@@ -25,20 +26,34 @@ from hipsr_dsl.backends.cpu.points import (
     reach,
     whole,
 )
+from hipsr_dsl.backends.cpu.segments import cut
 from hipsr_dsl.backends.llvm import builder as llvm
 from hipsr_dsl.backends.llvm.elementwise import llvm_element
 from hipsr_dsl.ir.program import Op, Value
 
 
 class Row:
-    def __init__(self, frame: Frame, nest: Nest, counters: Mapping[int, llvm.Value]) -> None:
-        self.frame, self.nest, self.counters = frame, nest, counters
-        self.length = llvm.i64(nest.shape[nest.axis])
+    """With `divisions`, this is the segment of the row that begins at `start`."""
+
+    def __init__(
+        self,
+        frame: Frame,
+        nest: Nest,
+        counters: Mapping[int, llvm.Value],
+        interior: Interior,
+        divisions: list[Element],
+        start: llvm.Value,
+    ) -> None:
+        self.frame, self.nest, self.counters, self._interior = frame, nest, counters, interior
         self._own_copies = {op.result for op in nest.ops if op.name == "copy"}
         self.uniform = Evaluator(frame, counters, recomputes=lambda copy, point: copy in self._own_copies)
         self._linear = Linearizer(frame.code, {nest.axis: nest.shape[nest.axis]}, self.uniform)
+        for mask in interior.true_masks:
+            self.uniform.known[mask] = llvm.TRUE
+            self._linear.varies.deny(mask)
 
-        self.full_start, self.full_stop, self.dead_start = llvm.i64(0), self.length, self.length
+        self.stop = cut(divisions, start, self._linear, self.uniform)
+        self.full_start, self.full_stop, self.dead_start = start, self.stop, self.stop
         self._true_when_full: dict[Element, llvm.Value] = {}
         self._false_when_dead: dict[Element, llvm.Value] = {}
         self.starts_when_full: dict[tuple[Op, Point], llvm.Value] = {}
@@ -46,10 +61,9 @@ class Row:
         self._settled: dict[Element, bool] = {}
 
         accesses = [(op, whole(nest.shape)) for op in nest.ops if op.name == "store"]
-        roots = [element for op in nest.ops for element in inputs(op)]
         earlier_copies = []
         for value, point in reach(
-            roots, lambda value, point: is_lazy(value) and self._linear.varies(value, point)
+            nest.inputs, lambda value, point: is_lazy(value) and self._linear.varies(value, point)
         ):
             if not self._linear.varies(value, point):
                 self.uniform(value, point)  # Here, before the vector loops.
@@ -117,7 +131,10 @@ class Row:
 
     def _find_start(self, access: Op, point: Point) -> None:
         base, offsets, _, data = access.operands
-        form = self._linear.form(offsets, point)
+        if form := self._interior.offsets.get((access, point)):
+            form = _within_row(self.frame.code, form, self.counters)
+        else:
+            form = self._linear.form(offsets, point)
         if form and is_contiguous(form, self.nest.axis):
             start = self.frame.code.offset(
                 self.frame.scalars[base], llvm_element(data.type.element), form.base
@@ -133,13 +150,13 @@ class Row:
         stops: dict[Element, llvm.Value] = {}
         dead_start = llvm.i64(0)
         for mask in masks:
-            terms = conjuncts(mask)
+            terms = [term for term in conjuncts(mask) if term not in self._interior.true_masks]
             for term in terms:
                 if term not in stops and (inequality := self._linear.inequality(*term)):
                     self._true_when_full[term] = llvm.TRUE
                     stops[term] = self._require_when_full(inequality)
             if bounded := [term for term in terms if term in stops]:
-                stop = self.length
+                stop = self.stop
                 for term in bounded:
                     stop = code.minimum(stop, stops[term])
                 dead_start = code.maximum(dead_start, stop)
@@ -155,6 +172,13 @@ class Row:
         return interval.fails_from
 
 
+def _within_row(code: llvm.Function, form: Linear, counters: Mapping[int, llvm.Value]) -> Linear:
+    base, steps = form.base, dict(form.steps)
+    for axis in [axis for axis in steps if axis in counters]:
+        base = code.add(base, code.mul(steps.pop(axis), code.resize(counters[axis], base.type)))
+    return Linear(base, steps)
+
+
 def _is_shallow(copy: Element) -> bool:
     """Whether a copy is made from no other stored tile, which might be gone by now."""
     value, point = copy
@@ -165,7 +189,7 @@ def _is_shallow(copy: Element) -> bool:
 def _masks_behind(copies: list[Element]) -> Iterator[Element]:
     """The masks of the loads that filled stored tiles: beyond those, the tiles need not be read."""
     for copy, point in copies:
-        if copy.op and _is_shallow((copy, point)):
+        if copy.op and COMPUTED not in point and _is_shallow((copy, point)):
             for value, at in reach(operand_elements(copy.op, point)):
                 if is_lazy(value) and value.op and value.op.name == "load":
                     mask = beneath_views((value.op.operands[2], at))

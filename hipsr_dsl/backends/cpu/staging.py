@@ -17,7 +17,7 @@ from hipsr_dsl.backends.cpu.storing import all_inputs
 from hipsr_dsl.ir.program import Block, Op, Program, Value
 from hipsr_dsl.targets import CpuTarget
 
-_BATCH_DEPTH = 256  # Of a deferred dot.
+_PANEL_BYTES = 16 << 10  # Of a deferred dot's right operand: half of the first-level cache.
 _BATCH_BYTES = 128 << 10  # Of a loop's operands, which have to stay in the second-level cache.
 _KEPT_BYTES = 4 << 20  # Of one operand. Iterations beyond this pack every time.
 _MOST_KEPT = 8  # Operands in one kernel.
@@ -108,7 +108,11 @@ def _choose_batch(deferred: list[Op], body: Block) -> int:
     if not deferred:
         return 1
     size = sum(tile.type.size * tile.type.itemsize for dot in deferred for tile in _packed_within(dot, body))
-    most = min(_BATCH_DEPTH // max(dot.operands[0].shape[-1] for dot in deferred), _BATCH_BYTES // size)
+    panels = (dot.operands[1] for dot in deferred)
+    panel = max(
+        each.shape[-2] * each.op.attributes["panel"] * each.type.itemsize for each in panels if each.op
+    )
+    most = min(_PANEL_BYTES // panel, _BATCH_BYTES // size)
     return 1 << max(most, 1).bit_length() - 1
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from hipsr_dsl.analysis.effects import WRITES, Aliasing, accesses_in
 from hipsr_dsl.backends.cpu.blocking import choose_blocking
 from hipsr_dsl.backends.cpu.editing import Editor
-from hipsr_dsl.backends.cpu.linear import contiguous_axis, form_along, is_contiguous
+from hipsr_dsl.backends.cpu.linear import contiguous_axis, divides_into_runs, form_along, is_contiguous
 from hipsr_dsl.backends.cpu.points import (
     VIEWS,
     Element,
@@ -38,7 +38,6 @@ _INDEX_ARITHMETIC = {
         "addi",
         "subi",
         "muli",
-        "remsi",
         "minsi",
         "maxsi",
         "extsi",
@@ -50,7 +49,7 @@ _INDEX_ARITHMETIC = {
     )
 }
 _COSTS = {"arith.divf": 6, "arith.remf": 50, "math.sqrt": 8, "gather": 8}
-_COSTS |= {f"arith.{name}": 30 for name in ("divsi", "divui", "remui")}
+_COSTS |= {f"arith.{name}": 12 for name in ("divsi", "divui", "remsi", "remui")}
 LOOPS = ("for", "while")
 
 
@@ -188,6 +187,9 @@ def _own_cost(op: Op) -> int:
     if op.name in VIEWS or op.name in ("constant", "iota"):
         return 0
     if op.name in _INDEX_ARITHMETIC and not op.result.type.is_float:
+        return 0
+    shape = op.result.shape
+    if any(divides_into_runs(op, whole(shape), axis) for axis in long_axes(shape)):
         return 0
     if op.name == "load":
         return 8 if contiguous_axis(op.operands[1]) is None else 1

@@ -6,6 +6,7 @@ cache would keep, whole lines go straight to memory instead, which saves that re
 
 from __future__ import annotations
 
+from hipsr_dsl.backends.cpu.frame import Frame
 from hipsr_dsl.backends.cpu.points import whole
 from hipsr_dsl.backends.cpu.rows import Row
 from hipsr_dsl.backends.cpu.scratch import CACHE_LINE
@@ -33,10 +34,8 @@ def streamable_bases(program: Program, target: CpuTarget) -> set[Value]:
 def plan_streams(row: Row, lanes: int) -> dict[Op, llvm.Value]:
     """For each store that might stream, whether it does in this row. Starts the full zone on a line."""
     frame, code, nest = row.frame, row.frame.code, row.nest
-    if any(
-        "panel" in op.attributes or op.name == "reduce" and "identity" not in op.attributes for op in nest.ops
-    ):
-        return {}  # These need vectors to start at multiples of their length.
+    if nest.needs_aligned_vectors:
+        return {}
     streams: dict[Op, llvm.Value] = {}
     for op in nest.ops:
         start = row.starts_when_full.get((op, whole(nest.shape)))
@@ -61,15 +60,15 @@ def _bytes_to_next_line(row: Row, start: llvm.Value, itemsize: int) -> llvm.Valu
     return code.binary("and", code.sub(llvm.i64(0), address), CACHE_LINE - 1)
 
 
-def store_streaming(
-    code: llvm.Function, values: llvm.Value, address: llvm.Value, is_streamed: llvm.Value
-) -> None:
-    with code.when(is_streamed) as otherwise:
-        code.statement(f"store {values}, {address}, align {CACHE_LINE}, !nontemporal !{{i32 1}}")
-        # An effect on this side alone keeps LLVM from merging the two stores into a plain one.
-        code.statement('call void asm sideeffect "", ""()')
-        otherwise()
-        code.store(values, address)
+def store_streaming(frame: Frame, values: llvm.Value, address: llvm.Value) -> None:
+    """As assembly, because LLVM drops the hint from a store that it merges with a conversion or a twin."""
+    code, words = frame.code, frame.target.vector_bytes // 8
+    whole_words = code.bitcast(values, llvm.vector_of("i64", values.lanes * llvm.bits_of(values.type) // 64))
+    instruction = llvm.quoted(f"{'v' * ('avx' in frame.target.features)}movntdq $1, $0")
+    for first in range(0, whole_words.lanes, words):
+        piece = code.shuffle(whole_words, range(first, first + words))
+        place = f"ptr elementtype({piece.type}) {code.offset(address, 'i64', first).ref}"
+        code.statement(f'call void asm sideeffect {instruction}, "=*m,v"({place}, {piece})')
 
 
 def finish_streams(code: llvm.Function) -> None:

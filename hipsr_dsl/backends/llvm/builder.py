@@ -325,6 +325,10 @@ class Function:
         """Call an intrinsic that returns, and is overloaded on, the type of its first argument."""
         return self.call(f"llvm.{name}.{mangle(arguments[0].type)}", arguments[0].type, *arguments)
 
+    def pin(self) -> None:
+        """An effect that costs nothing, which LLVM moves no access across."""
+        self.statement('call void asm sideeffect "", ""()')
+
     def minimum(self, left: Value, right: Value) -> Value:
         return self.select(self.compare("slt", left, right), left, right)
 
