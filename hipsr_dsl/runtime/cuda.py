@@ -8,6 +8,7 @@ from hipsr_dsl.artifact import Artifact
 from hipsr_dsl.errors import DeviceError
 from hipsr_dsl.runtime.gpu import NO_DEVICE, Device, Driver
 from hipsr_dsl.runtime.kernel_arguments import Grid
+from hipsr_dsl.targets import TARGETS, GpuTarget
 
 
 class Cuda(Driver):
@@ -45,7 +46,11 @@ class Cuda(Driver):
         major = self.call("cuDeviceGetAttribute", kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
         minor = self.call("cuDeviceGetAttribute", kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
         name = self.call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode()
-        return Device(number, name, f"sm_{major}{minor}", self.call("cuDeviceTotalMem", device))
+        shared_bytes = self.call(
+            "cuDeviceGetAttribute", kinds.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, device
+        )
+        target = _best_target(10 * major + minor, shared_bytes)
+        return Device(number, name, target, self.call("cuDeviceTotalMem", device))
 
     def _find_owner(self, address: int) -> int:
         ordinal = self.api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
@@ -74,6 +79,16 @@ class Cuda(Driver):
 
     def leave(self, previous: int) -> None:
         self.call("cuCtxSetCurrent", previous)
+
+
+def _best_target(capability: int, shared_bytes: int) -> str:
+    """PTX runs on later GPUs too, provided that they have the shared memory that it may ask for."""
+    fitting = [
+        number
+        for number in range(capability + 1)
+        if isinstance(target := TARGETS.get(f"sm_{number}"), GpuTarget) and target.lds_bytes <= shared_bytes
+    ]
+    return f"sm_{max(fitting, default=capability)}"
 
 
 DRIVER = Cuda()

@@ -1,9 +1,13 @@
-"""Uses of a GPU. A process opens one runtime for good, so `test_launching.py` gives each scenario its own."""
+"""Uses of a GPU. A process opens one runtime for good, so each scenario has a process of its own."""
 
+import contextlib
 import ctypes
 import gc
+import importlib
+import io
 import os
 import shutil
+import signal
 import struct
 import sys
 import threading
@@ -192,6 +196,30 @@ def a_runtime_that_is_already_loaded_is_shared(vendor):
     assert loaded_libraries("libamdhip64") == [bundled] and len(gpu.launches) == 1
 
 
+@scenario("nvidia")
+def later_gpus_get_the_newest_ptx_that_fits(vendor):
+    gpu = start(vendor)
+    gpu.targets = "sm_100", "sm_120"
+    arrays = [gpu.array([1, 2], device=device) for device in (0, 1)]
+    assert [double(x, x).target for x in arrays] == ["sm_90", "sm_89"]
+
+
+@scenario()
+def a_kernel_can_print_and_assert(vendor):
+    @hipsr.kernel
+    def guard(x):
+        tl.device_print("x is", tl.load(x))
+        tl.device_assert(tl.load(x) > 0, "x must be positive")
+
+    os.environ["HIPSR_CHECK"] = "1"
+    gpu = start(vendor)
+    with pytest.raises(AssertionError, match="x must be positive"):
+        guard[(1,)](gpu.array([-1]))
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        guard[(1,)](gpu.array([2.5]))
+    assert "x is" in printed.getvalue() and "2.5" in printed.getvalue()
+
+
 @scenario()
 def autotuning_restores_device_memory(vendor):
     @hipsr.autotune([hipsr.Config({}, num_warps=warps) for warps in (1, 2)], key=[])
@@ -207,6 +235,23 @@ def autotuning_restores_device_memory(vendor):
     assert x.host.tolist() == [6, 15] and len(gpu.launches) > 2
 
 
+def serve():
+    """Answer each line of input, a scenario's number and a folder, with the exit status of its process."""
+    for module in ("hipsr_dsl.compiler", "rocm.bindings.hip", "cuda.bindings.driver"):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)  # Once for all, as it would be most of each scenario's time.
+    for line in sys.stdin:
+        number, folder = line.rstrip("\n").split(" ", 1)
+        if (child := os.fork()) == 0:
+            os.chdir(folder)
+            for descriptor in (1, 2):
+                os.dup2(os.open("output", os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+            signal.alarm(300)
+            vendor, run = SCENARIOS[int(number)]
+            run(vendor)
+            os._exit(0)
+        print(os.waitpid(child, 0)[1], flush=True)
+
+
 if __name__ == "__main__":
-    vendor, name = sys.argv[1:]
-    next(function for _, function in SCENARIOS if function.__name__ == name)(vendor)
+    serve()

@@ -265,7 +265,8 @@ class Cuda(Runtime):
 
     def cuDeviceGetAttribute(self, out, attribute, device):
         major, minor = divmod(int(self.targets[low(device)][3:]), 10)
-        put(out, "i", {75: major, 76: minor}[low(attribute)])
+        shared_kib = {8: 163, 9: 227, 10: 227, 12: 99}[major]
+        put(out, "i", {75: major, 76: minor, 97: shared_kib << 10}[low(attribute)])
 
     def cuDevicePrimaryCtxRetain(self, out, device):
         put(out, "Q", 0x100 + low(device))
@@ -287,7 +288,7 @@ class Cuda(Runtime):
     def read_image(self, address):
         """PTX, which ends at a NUL."""
         text = ctypes.string_at(address).decode()
-        assert re.search(rf"^\.target {self.targets[self.current]}$", text, re.MULTILINE)
+        assert int(re.search(r"\.target sm_(\d+)\n", text)[1]) <= int(self.targets[self.current][3:])
         name, listed, threads = re.search(
             r"\.entry (\w+)\((.*?)\)\s*\.reqntid (\d+)", text, re.DOTALL
         ).groups()

@@ -12,21 +12,26 @@ TESTS = Path(__file__).parents[1]
 
 
 @pytest.fixture(scope="module")
-def libraries(tmp_path_factory):
+def server(tmp_path_factory):
     root = tmp_path_factory.mktemp("runtimes")
     for runtime, directory in ((stand_in.Hip, "rocm/lib"), (stand_in.Cuda, "cuda")):
         (root / directory).mkdir(parents=True)
         (root / directory / runtime.FILE).write_bytes(stand_in.library_for(runtime))
-    return {"ROCM_PATH": str(root / "rocm"), "LD_LIBRARY_PATH": str(root / "cuda")}
+    paths = {"ROCM_PATH": str(root / "rocm"), "LD_LIBRARY_PATH": str(root / "cuda")}
+    environment = os.environ | paths | {"PYTHONPATH": f"{TESTS.parent}:{TESTS}"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, scenarios.__file__], env=environment, **pipes) as process:
+        yield process
 
 
-@pytest.mark.parametrize(("vendor", "name"), [(vendor, run.__name__) for vendor, run in scenarios.SCENARIOS])
-def test_scenario(vendor, name, libraries, tmp_path):
+@pytest.mark.parametrize(
+    "number",
+    range(len(scenarios.SCENARIOS)),
+    ids=[f"{vendor}-{run.__name__}" for vendor, run in scenarios.SCENARIOS],
+)
+def test_scenario(number, server, tmp_path):
+    vendor, _ = scenarios.SCENARIOS[number]
     pytest.importorskip({"amd": "rocm.bindings", "nvidia": "cuda.bindings"}[vendor])
-    environment = os.environ | libraries | {"PYTHONPATH": f"{TESTS.parent}:{TESTS}"}
-    command = [sys.executable, scenarios.__file__, vendor, name]
-    result = subprocess.run(
-        command, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=300
-    )
-    if result.returncode:
-        pytest.fail(result.stderr, pytrace=False)
+    print(number, tmp_path, file=server.stdin, flush=True)
+    if status := int(server.stdout.readline()):
+        pytest.fail(f"wait status {status}\n{(tmp_path / 'output').read_text()}", pytrace=False)
