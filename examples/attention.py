@@ -39,7 +39,7 @@ def attention(q, k, v, out=None, tile=(128, 64)):
     out = empty(q) if out is None else out
     heads, length, dim = q.shape
     grid = (hipsr.cdiv(length, tile[0]), heads)
-    attention_kernel[grid](*map(contiguous, (q, k, v)), out, length, dim**-0.5, dim, *tile)
+    attention_kernel[grid](*map(contiguous, (q, k, v)), out, length, dim**-0.5, dim, *tile, num_warps=8)
     return out
 
 

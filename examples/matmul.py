@@ -33,7 +33,7 @@ def matmul(a, b, bias, out=None, tile=(128, 128, 32)):
     (M, K), N = a.shape, b.shape[1]
     out = empty(a, (M, N)) if out is None else out
     grid = (hipsr.cdiv(M, tile[0]), hipsr.cdiv(N, tile[1]))
-    matmul_kernel[grid](a, b, contiguous(bias), out, M, N, K, *strides(a), *strides(b), *tile)
+    matmul_kernel[grid](a, b, contiguous(bias), out, M, N, K, *strides(a), *strides(b), *tile, num_warps=8)
     return out
 
 

@@ -17,6 +17,12 @@ start:
   ret void
 }}
 """
+NVIDIA_KERNEL = (
+    AMD_KERNEL.replace("amdgpu_kernel", "ptx_kernel")
+    .replace("amdgcn.workitem.id.x", "nvvm.read.ptx.sreg.tid.x")
+    .replace("amdgcn.workgroup.id.x", "nvvm.read.ptx.sreg.ctaid.x")
+)
+KERNELS = {"amd": ("amdgcn-amd-amdhsa", AMD_KERNEL), "nvidia": ("nvptx64-nvidia-cuda", NVIDIA_KERNEL)}
 
 
 @pytest.fixture
@@ -25,13 +31,14 @@ def simulate():
 
     def run(target, body, waves=1, grid=(1, 1, 1), **arrays):
         pointers = ", ".join(f"ptr addrspace(1) %{name}" for name in arrays)
-        machine = toolchain.Machine("amdgcn-amd-amdhsa", target)
-        text = str(toolchain.parse(AMD_KERNEL.format(parameters=pointers, body=body), machine))
+        triple, kernel = KERNELS[find_target(target).vendor]
+        machine = toolchain.Machine(triple, target)
+        text = str(toolchain.parse(kernel.format(parameters=pointers, body=body), machine))
         parameters = tuple(Parameter(name, "int32", True, "inout") for name in arrays)
         resources = {"threads": waves * find_target(target).wave_size}
         artifact = Artifact("k", "k", target, parameters, b"", {"llvm": text}, resources)
-        kernel = SimulatedKernel(build_simulation(artifact, host_cpu()))
-        kernel.launch(grid, [array.ctypes.data for array in arrays.values()])
+        simulated = SimulatedKernel(build_simulation(artifact, host_cpu()))
+        simulated.launch(grid, [array.ctypes.data for array in arrays.values()])
 
     return run
 

@@ -44,7 +44,12 @@ def test_a_missing_barrier_is_an_error(evaluate, memory, steps):
         evaluate("gfx942", through(memory, *steps), 2, x=np.zeros(128, np.int32))
 
 
-def test_lanes_of_one_wave_need_no_barrier(evaluate):
+def test_lanes_of_one_nvidia_warp_need_a_barrier(evaluate):
+    with pytest.raises(SimulationError, match="a barrier is missing"):
+        evaluate("sm_90", through("@lds", "write", "read").replace("127", "31"))
+
+
+def test_lanes_of_one_amd_wave_need_no_barrier(evaluate):
     body = through("@lds", "write", "read").replace("127", "63")
     assert evaluate("gfx942", body) == list(range(63, -1, -1))
 

@@ -94,6 +94,7 @@ def _define_export(module: Module, target: GpuTarget, threads: int, lds_bytes: i
     group.arguments, group.kernel = arguments, code.address_of("sim.enter")
     group.threads, group.wave_size, group.stack_bytes = threads, target.wave_size, stack_bytes
     group.lds_bytes, group.lds_banks = lds_bytes, 64 if target.family == "cdna4" else 32
+    group.lanes_drift = int(target.vendor == "nvidia")
     for axis in range(3):
         group.grid[axis] = grid[axis]
     code.invoke("sim.run", scratch, first, last)

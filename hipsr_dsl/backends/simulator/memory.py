@@ -53,12 +53,14 @@ def _check(wave: Wave, lane: Lane, address: Word, shadow: Word, place: str) -> N
 
     A shadow entry says which waves have read a byte since the last barrier, and which have written it.
     Waves with copies of a tile may all store it and load it back, so a wave's own write excuses its reads.
+    Where lanes drift apart, threads take the place of waves, and those that share a bit can hide a race.
     """
     code, (size, alignment, writes) = wave.code, (lane.request[index] for index in (1, 2, 3))
     require(
         (address & alignment - 1).equals(0), lane, f"{place} is not a multiple of {{1}}", address, alignment
     )
-    own = code.word(1) << wave.first.thread // wave.group.wave_size
+    number = wave.first.thread // wave.group.wave_size
+    own = code.word(1) << code.choose(wave.group.lanes_drift.differs(0), number ^ lane.thread & 31, number)
     interval = wave.group.interval << 32
     with code.each(address + size, address) as byte:
         # Bytes that share an entry evict each other, which may hide a race but never invents one.
@@ -68,11 +70,11 @@ def _check(wave: Wave, lane: Lane, address: Word, shadow: Word, place: str) -> N
         readers, writers = seen & 0xFFFFFFFF, seen >> 32
         with code.when(writes.differs(0)) as otherwise:
             rivals = readers & ~writers & ~own
-            message = f"a barrier is missing: this writes {place}, which another wave has read"
+            message = f"a barrier is missing: this writes {place}, which another thread has read"
             require(rivals.equals(0), lane, message, byte)
             otherwise()
             rivals = code.choose((writers & own).equals(0), writers, 0)
-            message = f"a barrier is missing: this reads {place}, which another wave has written"
+            message = f"a barrier is missing: this reads {place}, which another thread has written"
             require(rivals.equals(0), lane, message, byte)
         entry[0], entry[1] = interval ^ page, seen | own << writes * 32
 

@@ -72,6 +72,7 @@ class Workgroup(Record):
     wave_size = Field()
     lds_bytes = Field()
     lds_banks = Field()
+    lanes_drift = Field()  # Whether a wave's own lanes need a barrier between them, as NVIDIA's do.
     stack_bytes = Field()
     scheduler_stack_pointer = Array(1)
     interval = Field()  # Counts the stretches between barriers, over all launches.

@@ -1,0 +1,96 @@
+"""NVIDIA's assembler judges the PTX. The simulator judges the results, through the `target` fixture."""
+
+import importlib
+import re
+import subprocess
+from importlib import resources
+
+import gallery
+import ml_dtypes
+import numpy as np
+import pytest
+
+import hipsr_dsl as hipsr
+import hipsr_dsl.language as tl
+from hipsr_dsl.jit.recording import watch_launches
+
+
+@pytest.fixture
+def assemble(tmp_path):
+    """Returns the PTX, once `ptxas` has taken it without spilling."""
+    ptxas = resources.files(pytest.importorskip("nvidia.cuda_nvcc")) / "bin/ptxas"
+
+    def run(compiled):
+        (tmp_path / "kernel.ptx").write_bytes(compiled.binary)
+        command = [ptxas, "-v", "-arch", compiled.target, "kernel.ptx"]
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in result.stderr
+        return compiled.asm["isa"]
+
+    return run
+
+
+def gallery_launch(name, dtype, multiple=1):
+    """The launch that an example would make, with its sizes rounded up."""
+
+    def intercept(launch):
+        raise StopIteration(launch)
+
+    module = importlib.import_module(name)
+    inputs = [
+        np.zeros([size + -size % multiple for size in x.shape], dtype if x.dtype.kind == "f" else x.dtype)
+        for x in module.inputs()
+    ]
+    with watch_launches(intercept), pytest.raises(StopIteration) as intercepted:
+        getattr(module, name)(*inputs)
+    return intercepted.value.value
+
+
+@pytest.mark.parametrize("name", gallery.EXAMPLES)
+@pytest.mark.parametrize(("gpu", "dtype", "multiple"), [("sm_90", np.float16, 16), ("sm_80", np.float32, 1)])
+def test_the_gallery_assembles_with_no_spills(assemble, name, gpu, dtype, multiple):
+    compiled = gallery_launch(name, dtype, multiple).compile(gpu)
+    ptx, has_dot = assemble(compiled), "vector.contract" in compiled.asm["hipsr"]
+    assert has_dot == (name in ("matmul", "attention"))
+    if dtype is np.float16:
+        assert ("mma.sync" in ptx) == ("ldmatrix" in ptx) == has_dot
+        assert re.search(r"cp\.async\.cg.* 16, " if has_dot else r"ld\.global\S*\.(v4\.b32|v2\.b64)", ptx)
+
+
+@hipsr.kernel
+def product(a, b, out, SIZE: tl.constexpr):
+    at = tl.arange(0, SIZE)[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
+    tl.store(out + at, tl.dot(tl.load(a + at), tl.load(b + at)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "instruction"),
+    [
+        (np.float16, "m16n8k16.row.col.f32.f16.f16.f32"),
+        (ml_dtypes.bfloat16, "m16n8k16.row.col.f32.bf16.bf16.f32"),
+        (ml_dtypes.float8_e4m3fn, "m16n8k16.row.col.f32.f16.f16.f32"),
+        (np.int8, "m16n8k32.row.col.s32.s8.s8.s32"),
+        (np.float64, "m8n8k4.row.col.f64.f64.f64.f64"),
+    ],
+)
+def test_dots_use_tensor_cores(assemble, monkeypatch, dtype, instruction):
+    monkeypatch.setenv("HIPSR_TARGET", "sm_80")
+    a, b = np.random.default_rng(0).integers(-7, 8, (2, 32, 32))
+    out = np.zeros((32, 32), np.float32)
+    assert f"mma.sync.aligned.{instruction}" in assemble(
+        product[(1,)](a.astype(dtype), b.astype(dtype), out, 32)
+    )
+    assert (out == a @ b).all()
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.uint64, np.float16, ml_dtypes.bfloat16, np.float64])
+def test_atomics_assemble(assemble, dtype):
+    @hipsr.kernel
+    def update(x, y):
+        i = tl.arange(0, 64)
+        total = tl.atomic_add(x + i, tl.load(y + i), sem="relaxed")
+        peak = tl.atomic_max(x + i + 64, total, sem="acquire", scope="cta")
+        tl.store(y + i, tl.atomic_cas(x + i + 128, peak, tl.atomic_xchg(x + i + 192, peak, scope="sys")))
+
+    assert "atom." in assemble(update.compile(np.zeros(256, dtype), np.zeros(64, dtype), target="sm_80"))
