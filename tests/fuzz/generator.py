@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import random
 
 from . import reference
 from .accesses import Counter, Value, View, Writer
@@ -18,15 +19,17 @@ TINY, USUAL, RAGGED, LONG = (
     (100, 128, 257, 1024),
 )
 MAX_ELEMENTS = 4096
+MOST_LINES = (16, 16, 16, 16, 22, 22, 22, 36, 36, 80)  # Most are short, since compiling takes the time.
 
 
 def generate(seed):
     """The first kernel from this seed that has one right answer, and that answer."""
-    attempts = itertools.count()
+    attempts, most_lines = itertools.count(), random.Random(seed).choice(MOST_LINES)
     while True:
         case = Generator(f"{seed}.{next(attempts)}").kernel()
         with contextlib.suppress(reference.Undefined):
-            return case, expected(case)
+            if case.body.count("\n") < most_lines:
+                return case, expected(case)
 
 
 def broadcasts_to(small, large):
