@@ -1,7 +1,11 @@
 """Triton-style tile kernels that run fast on any CPU and compile for AMD GPUs."""
 
+from hipsr_dsl.bundles.exporting import export
+from hipsr_dsl.bundles.loading import Bundle, load
+from hipsr_dsl.compat.torch_ops import torch_op
 from hipsr_dsl.compat.triton_switch import use_as_triton
 from hipsr_dsl.errors import (
+    BundleError,
     CacheWarning,
     CheckError,
     CompileError,
@@ -27,6 +31,8 @@ from hipsr_dsl.runtime.simulator import count_accesses
 from hipsr_dsl.version import __version__
 
 __all__ = [
+    "Bundle",
+    "BundleError",
     "CacheWarning",
     "CheckError",
     "CompileError",
@@ -47,11 +53,14 @@ __all__ = [
     "autotune",
     "cdiv",
     "count_accesses",
+    "export",
     "heuristics",
     "kernel",
+    "load",
     "load_mlir",
     "next_power_of_2",
     "record_launches",
     "record_steps",
+    "torch_op",
     "use_as_triton",
 ]

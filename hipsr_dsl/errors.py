@@ -79,6 +79,12 @@ class DeviceError(HipsrError):
     __module__ = "hipsr_dsl"
 
 
+class BundleError(HipsrError):
+    """A bundle is damaged, or has no variant for a call or for this machine."""
+
+    __module__ = "hipsr_dsl"
+
+
 class CacheWarning(RuntimeWarning):
     """The cache could not be read or written. The kernel runs all the same."""
 

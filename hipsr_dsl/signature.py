@@ -46,6 +46,16 @@ ArgumentSpec = TensorSpec | ScalarSpec | ConstantSpec | TupleSpec
 Signature = Mapping[str, ArgumentSpec]  # In the order of the kernel's parameters.
 
 
+def flatten(signature: Signature) -> dict[str, ArgumentSpec]:
+    """Each tuple is followed by its items, under the names that compiled code gives them."""
+    flat: dict[str, ArgumentSpec] = {}
+    for name, spec in signature.items():
+        flat[name] = spec
+        if isinstance(spec, TupleSpec):
+            flat |= flatten({f"{name}.{position}": item for position, item in enumerate(spec.items)})
+    return flat
+
+
 def describe(spec: ArgumentSpec) -> str:
     """Such as "fp32 tensor, aligned". The text of a tensor or a scalar holds all of its spec."""
     if isinstance(spec, ConstantSpec):

@@ -26,6 +26,19 @@ class CpuTarget:
         return 32 if self.vector_bytes == 64 or self.architecture == "aarch64" else 16
 
     @property
+    def instruction_sets(self) -> frozenset[str]:
+        """The features that compiled code may use. Linux also lists those of the system and its mitigations."""
+        if self.architecture == "aarch64":
+            return self.features - {"evtstrm", "cpuid", "ssbs", "dit"}
+        return frozenset(feature for feature in self.features if feature.startswith(_X86_INSTRUCTION_SETS))
+
+    def lacking_from(self, machine: CpuTarget) -> list[str]:
+        """What `machine` would need in order to run this target's code."""
+        if self.architecture != machine.architecture:
+            return [self.architecture]
+        return sorted(self.instruction_sets - machine.features)
+
+    @property
     def identity(self) -> str:
         """Everything about the target that its code depends on."""
         return " ".join([self.name, self.architecture, self.model, *sorted(self.features)])
@@ -46,6 +59,10 @@ class GpuTarget:
 
 Target = CpuTarget | GpuTarget
 
+_X86_INSTRUCTION_SETS = (
+    *("sse", "ssse3", "pni", "avx", "amx", "apx", "fma", "f16c"),
+    *("bmi", "abm", "adx", "tbm", "popcnt", "movbe", "gfni", "xop"),
+)
 _AVX2 = frozenset({"avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 _AMD_FAMILIES = [  # Family, wave size, KiB of LDS, processors.

@@ -20,6 +20,8 @@ SUBCOMMANDS: dict[str, str] = {  # The name of the module, and its line in the h
     "cache": "look into the cache of compiled kernels, and tidy it",
     "check": "compile the kernels that a script launches for GPUs, and hold them to budgets",
     "doctor": "report the CPU, GPU runtimes, devices and cache, and try a kernel",
+    "export": "bundle the kernels that a script launches, for any targets",
+    "load": "check a bundle, and list what it holds",
     "opt": "read and verify hipsr, run passes over it, and print it",
     "run": "run a Python program with `import triton` giving this project",
 }

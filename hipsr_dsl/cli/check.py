@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import dataclasses
 import json
 import operator
-import runpy
-import sys
-import traceback
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
+from hipsr_dsl.cli import scripts
 from hipsr_dsl.errors import CompileError, HipsrError
-from hipsr_dsl.jit.recording import Launch, watch_launches
+from hipsr_dsl.jit.recording import Launch
 from hipsr_dsl.targets import GpuTarget, find_target
 
 _MAX_THREADS = 1024  # In a workgroup.
@@ -49,9 +45,7 @@ class Finding:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "paths", nargs="+", type=Path, metavar="PATH", help="a script, or a directory of them"
-    )
+    scripts.add_arguments(parser)
     parser.add_argument(
         "--target",
         required=True,
@@ -65,9 +59,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--clamp-warps", action="store_true", help="lower num_warps to the most that each target allows"
     )
     parser.add_argument("--json", action="store_true", help="print a list of objects instead of a table")
-    parser.add_argument(
-        "--args", nargs=argparse.REMAINDER, default=[], help="pass all that follows to the scripts"
-    )
 
 
 def _count(text: str) -> int:
@@ -81,10 +72,7 @@ def run(arguments: argparse.Namespace) -> int:
     given = {budget: getattr(arguments, budget.resource) for budget in BUDGETS}
     limits = {budget: limit for budget, limit in given.items() if limit is not None}
     checker = Checker(names, limits, arguments.clamp_warps)
-    scripts = [script for path in arguments.paths for script in _scripts_at(path)]
-    # The scripts' own output goes to stderr, which leaves stdout to the report.
-    with watch_launches(checker.check), contextlib.redirect_stdout(sys.stderr):
-        failed = [str(script) for script in scripts if not _succeeds(script, arguments.args)]
+    failed = scripts.run_watched(arguments, checker.check)
 
     findings = list(checker.findings.values())
     if arguments.json:
@@ -140,33 +128,6 @@ class Checker:
             elif budget.is_broken(used, limit):
                 problems.append(f"{budget.heading}: {used} breaks {budget.flag} {limit}")
         return problems
-
-
-def _scripts_at(path: Path) -> list[Path]:
-    if not path.exists():
-        raise HipsrError(f"{path} does not exist")
-    return sorted(path.glob("[!_.]*.py")) if path.is_dir() else [path]
-
-
-def _succeeds(script: Path, arguments: list[str]) -> bool:
-    saved = sys.argv, sys.path.copy()
-    sys.argv = [str(script), *arguments]
-    sys.path.insert(0, str(script.resolve().parent))
-    try:
-        runpy.run_path(str(script), run_name="__main__")
-    except SystemExit as exit:
-        if isinstance(exit.code, str):
-            print(exit.code)
-        return not exit.code
-    except Exception as error:
-        frames = error.__traceback__
-        while frames and frames.tb_frame.f_code.co_filename != str(script):
-            frames = frames.tb_next
-        traceback.print_exception(error.with_traceback(frames))
-        return False
-    finally:
-        sys.argv, sys.path[:] = saved
-    return True
 
 
 def _report(findings: list[Finding]) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 from hipsr_dsl import settings
 from hipsr_dsl.errors import HipsrError
 from hipsr_dsl.jit import compilation
-from hipsr_dsl.jit.compiled import CompiledKernel
+from hipsr_dsl.jit.compiled import CompiledKernel, TuningResult
 from hipsr_dsl.jit.config import Config
 from hipsr_dsl.jit.execution import place_of
 from hipsr_dsl.jit.specialise import tensors_among
@@ -195,7 +195,8 @@ class Autotuner(KernelWrapper):
         key = {
             name: value for name in self.keys if isinstance(value := arguments.get(name), int | float | str)
         }
-        if (result := (key, config.all_kwargs())) not in compiled._tuning_results:
+        result = TuningResult(key, config.all_kwargs(), not self.early_config_prune, bool(config.pre_hook))
+        if result not in compiled._tuning_results:
             compiled._tuning_results.append(result)
         self._winners[compiled.id] = compiled
 

@@ -16,7 +16,7 @@ from hipsr_dsl.cache import keys, records
 from hipsr_dsl.cache.store import KERNEL, SUPPORT, Store
 from hipsr_dsl.errors import HipsrError
 from hipsr_dsl.jit.dependencies import Dependencies
-from hipsr_dsl.signature import ArgumentSpec, ConstantSpec, Options, Signature, TupleSpec, describe
+from hipsr_dsl.signature import ConstantSpec, Options, Signature, describe, flatten
 from hipsr_dsl.source import DeviceFunction
 from hipsr_dsl.targets import Target, host_cpu
 
@@ -30,8 +30,11 @@ def find_dependencies(
 ) -> Dependencies:
     found = Dependencies()
     found.key["kernel"] = function.fn.__name__
-    for name, spec in signature.items():
-        _add_argument(found, name, spec)
+    for name, spec in flatten(signature).items():
+        if isinstance(spec, ConstantSpec):
+            found.add(f"argument {name}", spec.value)
+        else:
+            found.key[f"argument {name}"] = describe(spec)
     found.add_kernel(function)
     found.finish()
     found.key |= toolchain_key(target, options)
@@ -42,16 +45,6 @@ def toolchain_key(target: Target, options: Options) -> dict[str, str]:
     """The part of a key that is not about the kernel."""
     chosen = {f"option {name}": str(value) for name, value in dataclasses.asdict(options).items()}
     return {"target": _describe_target(target), **chosen, "compiler": keys.compiler_identity()}
-
-
-def _add_argument(found: Dependencies, name: str, spec: ArgumentSpec) -> None:
-    if isinstance(spec, ConstantSpec):
-        found.add(f"argument {name}", spec.value)
-        return
-    found.key[f"argument {name}"] = describe(spec)
-    if isinstance(spec, TupleSpec):
-        for position, item in enumerate(spec.items):
-            _add_argument(found, f"{name}.{position}", item)
 
 
 def _describe_target(target: Target) -> str:
@@ -127,15 +120,6 @@ def obtain_simulation(artifact: Artifact) -> Artifact:
         (artifact.target, artifact.parameters, artifact.resources, artifact.reports, artifact.stages)
     )
     return records.to_artifact(obtain_support(f"simulation {keys.digest(source)}", build))
-
-
-def obtain_launcher(architecture: str) -> bytes:
-    def build() -> dict[str, Any]:
-        from hipsr_dsl.backends.launcher import build_launcher
-
-        return {"binary": build_launcher(architecture)}
-
-    return obtain_support(f"launcher {architecture}", build)["binary"]
 
 
 def obtain_support(name: str, build: Callable[[], dict[str, Any]]) -> dict[str, Any]:

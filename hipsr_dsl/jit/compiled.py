@@ -5,12 +5,22 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from hipsr_dsl.artifact import Artifact
 from hipsr_dsl.jit import compilation
+from hipsr_dsl.jit.guards import Guards
 from hipsr_dsl.signature import Options, Signature
 from hipsr_dsl.targets import Target
+
+
+class TuningResult(NamedTuple):
+    """Where autotuning chose a variant."""
+
+    key: dict[str, Any]
+    keywords: dict[str, Any]
+    suits_other_keys: bool  # Nothing was pruned for this key's sake.
+    has_hook: bool = False
 
 
 class CompiledKernel:
@@ -35,8 +45,8 @@ class CompiledKernel:
         )
         self._artifact, self._signature, self._target, self._options = artifact, signature, target, options
         self._loaded: dict[int | None, Any] = {}  # By GPU number; None is the host.
-        # Where autotuning chose it: the values of the key, and the keywords of the configuration.
-        self._tuning_results: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self._tuning_results: list[TuningResult] = []
+        self._source: tuple[Any, Guards] | None = None  # Its kernel, and what that read from outside itself.
 
     @property
     def ins(self) -> list[str]:

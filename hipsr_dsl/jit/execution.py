@@ -8,18 +8,16 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from hipsr_dsl import settings
-from hipsr_dsl.jit import compilation
+from hipsr_dsl.errors import HipsrError
+from hipsr_dsl.jit import compilation, launchers
 from hipsr_dsl.jit.compiled import CompiledKernel
 from hipsr_dsl.jit.options import Grid
 from hipsr_dsl.jit.specialise import Call
 from hipsr_dsl.runtime.cpu import CpuKernel
 from hipsr_dsl.runtime.gpu import DeviceKernel, Driver, driver_for
-from hipsr_dsl.runtime.launcher import Launcher
 from hipsr_dsl.runtime.reporting import launch_and_report
 from hipsr_dsl.runtime.tensors import Tensor, is_torch_tensor
 from hipsr_dsl.targets import CpuTarget, GpuTarget, Target, find_target, host_cpu
-
-_launchers: list[Launcher] = []  # At most one.
 
 
 class Place(NamedTuple):
@@ -105,15 +103,9 @@ def _load(compiled: CompiledKernel, place: Place) -> Any:
     if place.gpu is not None:
         return DeviceKernel(place.driver, artifact, place.gpu)
     if isinstance(place.target, CpuTarget):
-        return CpuKernel(artifact, _launcher())
+        if lacking := place.target.lacking_from(host_cpu()):
+            raise HipsrError(f"code for {place.target.name} needs {', '.join(lacking)}, which this CPU lacks")
+        return CpuKernel(artifact, launchers.current())
     from hipsr_dsl.runtime.simulator import SimulatedKernel
 
     return SimulatedKernel(compilation.obtain_simulation(artifact))
-
-
-def _launcher() -> Launcher:
-    if not _launchers:
-        with compilation.LOCK:
-            if not _launchers:
-                _launchers.append(Launcher(compilation.obtain_launcher(host_cpu().architecture)))
-    return _launchers[0]

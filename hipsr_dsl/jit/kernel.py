@@ -54,12 +54,6 @@ class Kernel(DeviceFunction, Compilable):
 
     # Triton's names
 
-    def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> CompiledKernel | None:
-        return self._compile(args, kwargs, None) if warmup else self._binder.launch(grid, *args, **kwargs)
-
-    def warmup(self, /, *args: Any, grid: Any = None, **kwargs: Any) -> CompiledKernel:
-        return self._compile(args, kwargs, None)
-
     @property
     def cache_key(self) -> str:
         """A digest of the source and of all that it reaches."""

@@ -20,6 +20,7 @@ from hipsr_dsl.jit.guards import Guards
 from hipsr_dsl.jit.options import options_for, three_axes
 from hipsr_dsl.jit.parameters import Parameter
 from hipsr_dsl.jit.specialise import specialise
+from hipsr_dsl.jit.torch_modes import are_tensors_fake, is_dynamo_tracing
 from hipsr_dsl.signature import ArgumentSpec, ConstantSpec, Options, Signature, TupleSpec
 from hipsr_dsl.targets import Target, find_target
 
@@ -38,11 +39,19 @@ class Launchable:
         self._variants: dict[Hashable, Variant] = {}
 
     def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel | None]:
+        if is_dynamo_tracing():
+            return in_graph(self, grid)
         return MethodType(self._binder.launch, grid)
 
     @property
     def arg_names(self) -> list[str]:
         return [parameter.name for parameter in self._parameters]
+
+    @functools.cached_property
+    def _defaults(self) -> dict[str, Any]:
+        return {
+            name: value for name, _, value, *_ in self._parameters if value is not inspect.Parameter.empty
+        }
 
     def _find_variant(self, signature: Signature, target: Target, options: Options) -> Variant:
         raise NotImplementedError
@@ -54,6 +63,9 @@ class Launchable:
     def _launch(
         self, grid: Any, arguments: dict[str, Any], keywords: dict[str, Any]
     ) -> CompiledKernel | None:
+        if are_tensors_fake():
+            launch = self._record(grid, arguments, keywords)
+            return in_graph(self, grid)(*launch.args, **launch.kwargs)
         environment = plans.watch_environment()
         axes = three_axes(grid)
         call = specialise(self._parameters, arguments)
@@ -83,7 +95,7 @@ class Launchable:
                 raise error.with_traceback(None) from None  # The message has the frames that matter.
             if len(self._variants) >= MAX_REMEMBERED_CALLS:
                 self._variants.clear()
-            self._variants[key] = variant
+            self._variants[key], variant.compiled._source = variant, (self, variant.guards)
         return variant
 
     def _record(self, grid: Any, arguments: dict[str, Any], keywords: dict[str, Any]) -> recording.Launch:
@@ -111,16 +123,31 @@ class Compilable(Launchable):
         options = options_for(self.__name__, keywords, call.signature, machine)
         return self._variant(call.signature, machine, options).compiled
 
+    # Triton's names
+
+    def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> CompiledKernel | None:
+        return self._compile(args, kwargs, None) if warmup else self[grid](*args, **kwargs)
+
+    def warmup(self, /, *args: Any, grid: Any = None, **kwargs: Any) -> CompiledKernel:
+        return self._compile(args, kwargs, None)
+
+
+def in_graph(kernel: Any, grid: Any) -> Callable[..., Any]:
+    """`kernel[grid]` while PyTorch traces."""
+    from hipsr_dsl.jit.torch_graphs import launch
+
+    return functools.partial(launch, kernel, grid)
+
 
 def _call_key(spec: ArgumentSpec) -> Hashable:
     if isinstance(spec, ConstantSpec):
-        return _constant_key(spec.value)
+        return constant_key(spec.value)
     if isinstance(spec, TupleSpec):
         return spec.fields, *map(_call_key, spec.items)
     return spec
 
 
-def _constant_key(value: Any) -> Hashable:
+def constant_key(value: Any) -> Hashable:
     """Python holds 1, 1.0 and True equal, and 0.0 and -0.0, but they compile differently."""
     kind = type(value)
     if kind in (int, bool, str):
@@ -128,5 +155,5 @@ def _constant_key(value: Any) -> Hashable:
     if kind is float:
         return struct.pack("d", value)
     if isinstance(value, tuple):
-        return kind, *map(_constant_key, value)
+        return kind, *map(constant_key, value)
     return id(value)  # Changes within it are for the variant's guards to notice.

@@ -37,7 +37,11 @@ def watch_environment() -> Guards:
 def make_plan(compiled: CompiledKernel, call: Call, guards: Guards, environment: Guards) -> CallPlan | None:
     """None if such calls need more than the dispatcher does."""
     kernel = compiled._loaded[None]
-    if not (isinstance(kernel, CpuKernel) and kernel.launcher.can_dispatch):
+    if not (
+        isinstance(kernel, CpuKernel)
+        and isinstance(kernel.launcher, Launcher)
+        and kernel.launcher.can_dispatch
+    ):
         return None
     if (
         compiled._artifact.reports

@@ -66,7 +66,7 @@ def _constant(value: Any) -> object:
 def _describe(call: Call, parameter: Parameter, name: str, value: Any) -> ArgumentSpec:
     if isinstance(value, TensorDescriptor):
         value = value.as_argument()
-    if isinstance(value, tuple):
+    if isinstance(value, tuple) and not isinstance(value, Tensor):
         items = tuple(_describe(call, parameter, f"{name}.{i}", item) for i, item in enumerate(value))
         return TupleSpec(items, getattr(value, "_fields", ()))
     call.flattened.append(name)
@@ -104,9 +104,9 @@ def _describe_scalar(call: Call, parameter: Parameter, name: str, value: Any) ->
         return ScalarSpec(dtype)
     if not isinstance(value, int | np.integer | np.bool_) or not _fits(int(value), dtype):
         raise ValueError(f"`{name}` is annotated {dtype}, which cannot hold {value!r}")
+    call.values[name] = int(value)
     if value == 1 and parameter.specialised and dtype is dtypes.int32:
         return ConstantSpec(1)
-    call.values[name] = int(value)
     divisible = parameter.specialised_on_alignment and int(value) % DIVISOR == 0
     return ScalarSpec(dtype, divisible, nonzero=divisible and int(value) != 0)
 

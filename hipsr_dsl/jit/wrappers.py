@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hipsr_dsl.jit.compiled import CompiledKernel
-from hipsr_dsl.jit.kernel import Kernel
+from hipsr_dsl.jit.launchable import Launchable, in_graph
+from hipsr_dsl.jit.torch_modes import are_tensors_fake, is_dynamo_tracing
 
 
 class KernelWrapper:
@@ -16,14 +16,16 @@ class KernelWrapper:
 
     def __init__(self, fn: Any, arg_names: Sequence[str]) -> None:
         self.fn, self.arg_names = fn, arg_names
-        while not isinstance(fn, Kernel):
+        while not isinstance(fn, Launchable):
             fn = wrapped_by(fn, "fn")
-        self._kernel: Kernel = fn
-        self.base_fn = fn.fn
+        self._kernel: Any = fn
+        self.base_fn, self._defaults = getattr(fn, "fn", None), fn._defaults
         for name in ("__module__", "__name__", "__qualname__", "__doc__"):
-            setattr(self, name, getattr(fn, name))
+            setattr(self, name, getattr(fn, name, fn.__name__))
 
     def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel | None]:
+        if is_dynamo_tracing() or are_tensors_fake():
+            return in_graph(self, grid)
         return functools.partial(self.run, grid=grid, warmup=False)
 
     def run(self, *args: Any, **kwargs: Any) -> CompiledKernel | None:
@@ -38,13 +40,6 @@ class KernelWrapper:
 
     def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return {**self._defaults, **dict(zip(self.arg_names, args, strict=False)), **kwargs}
-
-    @functools.cached_property
-    def _defaults(self) -> dict[str, Any]:
-        parameters = self._kernel._parameters
-        return {
-            name: default for name, _, default, *_ in parameters if default is not inspect.Parameter.empty
-        }
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._kernel(*args, **kwargs)

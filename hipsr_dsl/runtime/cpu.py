@@ -13,6 +13,7 @@ from hipsr_dsl.artifact import Artifact, Parameter
 from hipsr_dsl.launcher_abi import Code, Launch
 from hipsr_dsl.runtime.launcher import Launcher
 from hipsr_dsl.runtime.library import load_library
+from hipsr_dsl.runtime.plain_launcher import PlainLauncher
 from hipsr_dsl.runtime.reporting import HostLog
 from hipsr_dsl.runtime.tensors import Tensor, is_torch_tensor
 
@@ -21,7 +22,7 @@ _FIRST_GUESS_NANOSECONDS = 1e5  # Until a kernel has been timed, its programs ar
 
 
 class CpuKernel:
-    def __init__(self, artifact: Artifact, launcher: Launcher) -> None:
+    def __init__(self, artifact: Artifact, launcher: Launcher | PlainLauncher) -> None:
         self.parameters, self.launcher = artifact.parameters, launcher
         self._library = load_library(artifact.symbol, artifact.binary)
         function = ctypes.cast(self._library[artifact.symbol], ctypes.c_void_p)

@@ -54,6 +54,8 @@ def as_tensor(name: str, value: Any) -> Tensor | None:
         return _from_numpy(name, value)
     if is_torch_tensor(value):
         return _from_torch(name, value)
+    if isinstance(value, Tensor):  # An example, for compiling alone.
+        return value
     if hasattr(value, "__cuda_array_interface__"):  # Before DLPack, as it names the caller's stream.
         return _from_cuda_interface(name, value)
     if hasattr(value, "__dlpack__"):
@@ -67,7 +69,7 @@ def is_torch_tensor(value: object) -> bool:
 
 
 def _from_numpy(name: str, array: np.ndarray) -> Tensor:
-    dtype = _element_type(name, _numpy_type_name(array.dtype))
+    dtype = element_type(name, _numpy_type_name(array.dtype))
     address = array.ctypes.data
     strides = _element_strides(name, address, array.shape, array.strides, dtype)
     return Tensor(address, dtype, array.shape, strides, _is_writable(array), None, array)
@@ -86,7 +88,7 @@ def _numpy_type_name(dtype: np.dtype) -> str:
 
 def _from_torch(name: str, tensor: Any) -> Tensor:
     torch = sys.modules["torch"]
-    dtype = _element_type(name, str(tensor.dtype).removeprefix("torch."))
+    dtype = element_type(name, str(tensor.dtype).removeprefix("torch."))
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"`{name}` is a sparse or nested tensor; kernels take dense ones")
     if tensor.is_neg():
@@ -120,7 +122,7 @@ def _from_dlpack(name: str, producer: Any) -> Tensor:
         writable = type(producer).__module__.partition(".")[0] not in _IMMUTABLE_LIBRARIES
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else _row_major_strides(shape)
-    dtype = _element_type(name, dlpack.type_name(tensor))
+    dtype = element_type(name, dlpack.type_name(tensor))
     return Tensor(tensor.data + tensor.byte_offset, dtype, shape, strides, writable, gpu, (producer, capsule))
 
 
@@ -130,9 +132,9 @@ def _from_cuda_interface(name: str, array: Any) -> Tensor:
         raise TypeError(f"`{name}` is a masked array; kernels take dense ones")
     element = np.dtype(interface["typestr"])
     if element.kind == "V" and hasattr(array, "dtype"):  # The interface has no spelling for bfloat16 or fp8.
-        dtype = _element_type(name, str(array.dtype))
+        dtype = element_type(name, str(array.dtype))
     else:
-        dtype = _element_type(name, _numpy_type_name(element))
+        dtype = element_type(name, _numpy_type_name(element))
     address, read_only = interface["data"]
     shape = tuple(interface["shape"])
     if byte_strides := interface.get("strides"):
@@ -144,7 +146,7 @@ def _from_cuda_interface(name: str, array: Any) -> Tensor:
     )
 
 
-def _element_type(name: str, type_name: str) -> dtypes.dtype:
+def element_type(name: str, type_name: str) -> dtypes.dtype:
     if (dtype := dtypes.BY_ARRAY_NAME.get(type_name)) is None:
         supported = ", ".join(dtypes.BY_ARRAY_NAME)
         raise TypeError(f"`{name}` holds {type_name}, which kernels cannot take. They take {supported}")

@@ -5,6 +5,7 @@ import pytest
 
 import hipsr_dsl as hipsr
 import hipsr_dsl.language as tl
+from hipsr_dsl.cache.store import TUNING, Store
 
 BLOCKS = [hipsr.Config({"BLOCK": block}) for block in (2, 4, 8)]
 
@@ -42,8 +43,10 @@ def scripted_times(*times):
 
 
 @pytest.fixture(autouse=True)
-def no_earlier_tuning(cache_directory):
-    pass
+def no_earlier_tuning():
+    for file in Store().files():
+        if file.kind == TUNING:
+            file.path.unlink()
 
 
 def test_a_write_in_place_is_not_repeated(target):
@@ -144,7 +147,7 @@ def test_a_failed_static_assertion_skips_the_configuration(target):
 
 
 def test_a_configuration_that_does_not_fit_is_skipped(monkeypatch):
-    @hipsr.autotune([hipsr.Config({"N": 1 << 16}), hipsr.Config({"N": 64})], [])
+    @hipsr.autotune([hipsr.Config({"N": 128}, num_warps=64), hipsr.Config({"N": 64})], [])
     @hipsr.kernel
     def permute(x, N: tl.constexpr):
         i = tl.arange(0, N)

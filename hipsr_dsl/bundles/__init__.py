@@ -1,0 +1,1 @@
+"""Compiled kernels in one file, which runs where no compiler is installed."""

@@ -1,0 +1,131 @@
+"""`hipsr.export`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from hipsr_dsl import dtypes
+from hipsr_dsl.bundles import records
+from hipsr_dsl.cache import container
+from hipsr_dsl.errors import HipsrError
+from hipsr_dsl.jit import launchers
+from hipsr_dsl.jit.compiled import CompiledKernel, TuningResult
+from hipsr_dsl.signature import ArgumentSpec, ConstantSpec, ScalarSpec, TensorSpec, TupleSpec
+from hipsr_dsl.targets import CpuTarget
+from hipsr_dsl.version import __version__
+
+
+def export(compiled: Iterable[CompiledKernel], path: str | os.PathLike[str], *, general: bool = True) -> None:
+    """Write compiled kernels, for any mix of targets, into one file for `hipsr.load`.
+
+    A variant may rely on an example's being aligned, a multiple of 16, or 1. With `general`, each comes with
+    a sibling that relies on none of that.
+    """
+    contents = Contents(general)
+    for each in [compiled] if isinstance(compiled, CompiledKernel) else compiled:
+        contents.add(each)
+    contents.write(Path(path))
+
+
+@dataclasses.dataclass
+class _Group:
+    """The variants that share a name."""
+
+    kernel: Any
+    variants: dict[str, tuple[CompiledKernel, list[CompiledKernel]]]  # With those whose tuning each shares.
+    by_signature: dict[str, str]
+
+
+class Contents:
+    def __init__(self, general: bool) -> None:
+        self._general, self._groups = general, dict[str, _Group]()
+
+    def add(self, compiled: CompiledKernel, tuned_as: CompiledKernel | None = None) -> None:
+        if not isinstance(compiled, CompiledKernel) or compiled._source is None:
+            raise TypeError(
+                f"a bundle holds what `kernel.compile(...)` or a launch returns, not {compiled!r}"
+            )
+        kernel, guards = compiled._source
+        group = self._groups.setdefault(compiled.name, _Group(kernel, {}, {}))
+        if list(map(records.from_parameter, kernel._parameters)) != _parameters_of(group):
+            raise HipsrError(f"two different kernels are named {compiled.name}, and a bundle goes by name")
+        _check_constants(compiled)
+        variants = [compiled]
+        if self._general and guards.hold():  # Otherwise the kernel no longer means what it did.
+            constexprs = {parameter.name for parameter in kernel._parameters if parameter.is_constexpr}
+            signature = {
+                name: spec if name in constexprs else _generalise(spec)
+                for name, spec in compiled._signature.items()
+            }
+            with contextlib.suppress(HipsrError):  # It may need a 1 to be known at compile time.
+                variants.append(kernel._variant(signature, compiled._target, compiled._options).compiled)
+        for variant in variants:
+            record = records.from_variant(variant, [])
+            call = repr([record[part] for part in ("target", "options", "signature")])
+            if group.by_signature.setdefault(call, variant.id) != variant.id:
+                raise HipsrError(
+                    f"two variants of {variant.name} serve the same calls, so a bundle could not choose. "
+                    "They differ in their source or in a global; `hipsr cache why` says which"
+                )
+            sharing = group.variants.setdefault(variant.id, (variant, []))[1]
+            sharing += {compiled, tuned_as or compiled} - set(sharing)
+
+    def write(self, path: Path) -> None:
+        if not self._groups:
+            raise HipsrError("there are no compiled kernels to export")
+        kernels, architectures = {}, set()
+        for name, group in self._groups.items():
+            variants = [
+                records.from_variant(one, _results(sharing)) for one, sharing in group.variants.values()
+            ]
+            kernels[name] = {"parameters": _parameters_of(group), "variants": variants}
+            targets = [variant._target for variant, _ in group.variants.values()]
+            architectures |= {target.architecture for target in targets if isinstance(target, CpuTarget)}
+        content = {
+            "written_by": __version__,
+            "kernels": kernels,
+            "launchers": {each: launchers.binary_for(each) for each in sorted(architectures)},
+            "launcher_identity": launchers.identity(),
+        }
+        try:
+            container.write_atomically(path, container.seal(records.KIND, content), 0o666)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(path)) from None  # Not the temporary name.
+
+
+def _parameters_of(group: _Group) -> list[records.Record]:
+    return list(map(records.from_parameter, group.kernel._parameters))
+
+
+def _results(variants: list[CompiledKernel]) -> list[TuningResult]:
+    results = {repr(result): result for variant in variants for result in variant._tuning_results}
+    if any(result.has_hook for result in results.values()):
+        raise HipsrError(
+            f"the configuration of {variants[0].name} has a `pre_hook`, and a bundle cannot hold Python code. "
+            "Export the kernel without `autotune`, and do the hook's work before each launch"
+        )
+    return [results[text] for text in sorted(results)]
+
+
+def _check_constants(compiled: CompiledKernel) -> None:
+    for name, spec in compiled._signature.items():
+        if isinstance(spec, ConstantSpec) and " at 0x" in (text := records.spell(spec.value)):
+            raise HipsrError(
+                f"`{name}` of {compiled.name}() is {text}, which a later call could not be matched with. "
+                "Give its class a `__repr__`"
+            )
+
+
+def _generalise(spec: ArgumentSpec) -> ArgumentSpec:
+    if isinstance(spec, TupleSpec):
+        return dataclasses.replace(spec, items=tuple(map(_generalise, spec.items)))
+    if isinstance(spec, TensorSpec):
+        return dataclasses.replace(spec, aligned=False)
+    if isinstance(spec, ScalarSpec):
+        return ScalarSpec(spec.dtype)
+    return ScalarSpec(dtypes.int32) if type(spec.value) is int and spec.value == 1 else spec

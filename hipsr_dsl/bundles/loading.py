@@ -1,0 +1,225 @@
+"""`hipsr.load`."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Hashable, Iterator
+from pathlib import Path
+from typing import Any
+
+from hipsr_dsl import dtypes, settings
+from hipsr_dsl.bundles import records
+from hipsr_dsl.cache import container
+from hipsr_dsl.errors import BundleError
+from hipsr_dsl.jit import launchers
+from hipsr_dsl.jit.compiled import CompiledKernel, TuningResult
+from hipsr_dsl.jit.config import Config
+from hipsr_dsl.jit.guards import Guards
+from hipsr_dsl.jit.launchable import Compilable, Variant
+from hipsr_dsl.jit.wrappers import KernelWrapper
+from hipsr_dsl.signature import (
+    ArgumentSpec,
+    ConstantSpec,
+    Options,
+    ScalarSpec,
+    Signature,
+    TensorSpec,
+    TupleSpec,
+    flatten,
+)
+from hipsr_dsl.targets import CpuTarget, Target
+
+
+def load(path: str | os.PathLike[str]) -> Bundle:
+    """The kernels that `hipsr.export` wrote. They are machine code, so load only files that you trust."""
+    try:
+        content = container.unseal(records.KIND, Path(path).read_bytes())
+    except container.Unreadable as problem:
+        raise BundleError(f"{os.fspath(path)} {problem}") from None
+    launchers.offer(content["launchers"], content["launcher_identity"])
+    return Bundle(os.fspath(path), content["kernels"])
+
+
+class Bundle:
+    """Each kernel is an attribute, and an item. Iterating gives the names."""
+
+    def __init__(self, path: str, kernels: records.Record) -> None:
+        self.__path, self.__names = path, list(kernels)
+        for name, record in kernels.items():
+            kernel = BundledKernel(name, record, path)
+            is_tuned = any(variant._tuning_results for variant in kernel.variants)
+            vars(self)[name] = TunedKernel(kernel) if is_tuned else kernel
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise AttributeError(f"{self.__path} has no kernel named {name}; it has {', '.join(self)}")
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self.__names:
+            raise KeyError(f"{self.__path} has no kernel named {name}; it has {', '.join(self)}")
+        return vars(self)[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.__names)
+
+    def __repr__(self) -> str:
+        return f"<bundle {self.__path} of {', '.join(self)}>"
+
+
+class BundledKernel(Compilable):
+    """It compiles nothing. `compile(...)` returns the variant that would serve the call."""
+
+    def __init__(self, name: str, record: records.Record, path: str) -> None:
+        super().__init__()
+        self.__name__ = self.__qualname__ = name
+        self._path = path
+        self._parameters = tuple(map(records.to_parameter, record["parameters"]))
+        self.variants = list(map(records.to_variant, record["variants"]))
+
+    def _find_variant(self, signature: Signature, target: Target, options: Options) -> Variant:
+        misfits = {variant: _misfits(variant, signature, options) for variant in self._runnable_on(target)}
+        if fitting := [variant for variant, reasons in misfits.items() if not reasons]:
+            return Variant(max(fitting, key=lambda each: _merit(each, options)), Guards(), signature)
+        raise BundleError(
+            f"no variant of {self.__name__}() in {self._path} fits this call. In the nearest, "
+            f"{'; '.join(min(misfits.values(), key=len))}. Export one that is compiled for such arguments"
+        )
+
+    def _runnable_on(self, target: Target) -> list[CompiledKernel]:
+        if not isinstance(target, CpuTarget):
+            runnable = [variant for variant in self.variants if variant.target == target.name]
+        else:
+            lacking = {
+                variant: variant._target.lacking_from(target)
+                for variant in self.variants
+                if isinstance(variant._target, CpuTarget)
+                and variant._target.architecture == target.architecture
+            }
+            runnable = [variant for variant, features in lacking.items() if not features]
+            if lacking and not runnable:
+                raise BundleError(
+                    f"this CPU lacks {', '.join(min(lacking.values(), key=len))}, which "
+                    f"{self.__name__}() in {self._path} needs. Export it for a baseline, such as x86-64-v3"
+                )
+        if not runnable:
+            here = f"an {target.architecture} CPU" if isinstance(target, CpuTarget) else target.name
+            held = ", ".join(dict.fromkeys(variant.target for variant in self.variants))
+            raise BundleError(f"{self._path} has {self.__name__}() for {held}, and this call runs on {here}")
+        return runnable
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.__name__} from {self._path}>"
+
+
+def _merit(variant: CompiledKernel, options: Options) -> tuple[int, ...]:
+    """The wider vectors, then the call's own options, then the more that it assumes."""
+    target, specs = variant._target, flatten(variant._signature).values()
+    width = (target.vector_bytes, target.name == "cpu") if isinstance(target, CpuTarget) else ()
+    agreements = sum(value == getattr(options, name) for name, value in vars(variant._options).items())
+    assumptions = sum(
+        isinstance(spec, ConstantSpec)
+        + sum(getattr(spec, fact, 0) for fact in ("aligned", "divisible"))
+        - sum(getattr(spec, hazard, 0) for hazard in ("large", "reversed", "overlaps"))
+        for spec in specs
+    )
+    return *width, agreements, assumptions
+
+
+def _misfits(variant: CompiledKernel, signature: Signature, options: Options) -> list[str]:
+    assumed, given = flatten(variant._signature), flatten(signature)
+    # Tensors that are only read may overlap freely.
+    has_hazard = any(getattr(given.get(name), "overlaps", False) for name in variant.outs)
+    reasons = [
+        f"`{name}` {reason}"
+        for name, spec in assumed.items()
+        if name in given and (reason := _misfit(spec, given[name], has_hazard))
+    ]
+    if variant._options.enable_fp_fusion and not options.enable_fp_fusion:
+        reasons.append("`enable_fp_fusion` is on")
+    return reasons
+
+
+def _misfit(assumed: ArgumentSpec, given: ArgumentSpec, has_hazard: bool) -> str | None:
+    if isinstance(assumed, ScalarSpec) and isinstance(given, ConstantSpec) and repr(given.value) == "1":
+        given = ScalarSpec(dtypes.int32)
+    widens = isinstance(assumed, ScalarSpec) and (_kind(assumed), _kind(given)) == ("an int64", "an int32")
+    if _kind(assumed) != _kind(given) and not widens:
+        return f"must be {_kind(assumed)}, not {_kind(given)}"
+    demands = {"aligned": "be aligned to 16 bytes", "divisible": "be a multiple of 16", "nonzero": "not be 0"}
+    hazards = {"large": "span less than 2 GiB", "reversed": "have no negative stride"}
+    hazards |= {"overlaps": "not overlap another argument"} if has_hazard else {}
+    broken = [text for fact, text in demands.items() if getattr(assumed, fact, 0) > getattr(given, fact, 0)]
+    broken += [text for fact, text in hazards.items() if getattr(assumed, fact, 0) < getattr(given, fact, 0)]
+    return f"must {broken[0]}" if broken else None
+
+
+def _kind(spec: ArgumentSpec) -> str:
+    if isinstance(spec, ConstantSpec):
+        return records.spell(spec.value)
+    if isinstance(spec, TupleSpec):
+        return f"a tuple of {', '.join(spec.fields) or len(spec.items)}"
+    name = spec.dtype.array_name
+    return f"{'an' if name[0] == 'i' else 'a'} {name}{' tensor' * isinstance(spec, TensorSpec)}"
+
+
+class TunedKernel(KernelWrapper):
+    """Supplies the configuration that was tuned for the call's key, or else for the nearest key."""
+
+    def __init__(self, kernel: BundledKernel) -> None:
+        super().__init__(kernel, kernel.arg_names)
+        self.variants = kernel.variants
+        results = {repr(result): result for each in kernel.variants for result in each._tuning_results}
+        self._results = list(results.values())
+        self.configs = [Config(result.keywords, None, None, None) for result in self._results]
+        self._key_names = list({name: None for result in self._results for name in result.key})
+        self._tuned = {name for result in self._results for name in result.keywords} & set(self.arg_names)
+        self._chosen: dict[Hashable, dict[str, Any]] = {}
+
+    def run(self, *args: Any, **kwargs: Any) -> CompiledKernel | None:
+        return self.fn.run(*args, **self._completed(args, kwargs, None))
+
+    def compile(self, *args: Any, target: str | None = None, **kwargs: Any) -> CompiledKernel:
+        return self.fn.compile(*args, target=target, **self._completed(args, kwargs, target))
+
+    def _completed(self, args: tuple[Any, ...], kwargs: dict[str, Any], target: str | None) -> dict[str, Any]:
+        if not self._tuned.isdisjoint([*self.arg_names[: len(args)], *kwargs]):
+            return kwargs  # The caller has chosen.
+        named = self._named(args, kwargs)
+        tensors = [
+            (each.dtype, str(getattr(each, "device", "")))
+            for each in named.values()
+            if hasattr(each, "dtype")
+        ]
+        key = (target, settings.host_target_name(), *map(named.get, self._key_names), *tensors)
+        if key not in self._chosen:
+            self._chosen[key] = self._choose(args, kwargs, target)
+        return self._chosen[key] | kwargs
+
+    def _choose(self, args: tuple[Any, ...], kwargs: dict[str, Any], target: str | None) -> dict[str, Any]:
+        named, failure = self._named(args, kwargs), None
+        keywords = {name: value for name, value in kwargs.items() if name not in ("grid", "warmup")}
+        for result in sorted(self._results, key=lambda result: _distance(result, named)):
+            if result.suits_other_keys or not _distance(result, named):
+                try:
+                    variant = self.fn.compile(*args, target=target, **result.keywords | keywords)
+                except BundleError as error:
+                    failure = failure or error
+                else:
+                    if result in variant._tuning_results:  # Not one for another target or dtype.
+                        return result.keywords
+        key = ", ".join(f"{name}={named.get(name)}" for name in self._key_names)
+        raise failure or BundleError(
+            f"no variant of {self.__name__}() in {self.fn._path} was tuned for {key}. "
+            f"Export one, or pass {', '.join(sorted(self._tuned))} yourself"
+        )
+
+
+def _distance(result: TuningResult, named: dict[str, Any]) -> float:
+    def between(tuned: Any, given: Any) -> float:
+        if isinstance(tuned, int | float) and isinstance(given, int | float) and tuned != given:
+            return abs(math.asinh(tuned) - math.asinh(given))
+        return 0 if tuned == given else math.inf
+
+    return sum(between(value, named.get(name)) for name, value in result.key.items())

@@ -1,0 +1,50 @@
+"""This process's launcher: from a bundle, from the cache, or built."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+
+from hipsr_dsl.cache import keys
+from hipsr_dsl.jit import compilation
+from hipsr_dsl.runtime.launcher import Launcher
+from hipsr_dsl.runtime.plain_launcher import PlainLauncher
+from hipsr_dsl.targets import host_cpu
+
+_loaded: list[Launcher] = []  # At most one.
+_offered: dict[str, bytes] = {}
+
+
+def current() -> Launcher | PlainLauncher:
+    if not _loaded:
+        with compilation.LOCK:
+            if not _loaded:
+                architecture = host_cpu().architecture
+                try:
+                    binary = _offered.get(architecture) or binary_for(architecture)
+                except ImportError:  # The bundle is from another release, and no compiler is installed.
+                    return PlainLauncher()
+                _loaded.append(Launcher(binary))
+    return _loaded[0]
+
+
+def binary_for(architecture: str) -> bytes:
+    def build() -> dict[str, bytes]:
+        from hipsr_dsl.backends.launcher import build_launcher
+
+        return {"binary": build_launcher(architecture)}
+
+    return compilation.obtain_support(f"launcher {architecture}", build)["binary"]
+
+
+def offer(binaries: dict[str, bytes], their_identity: str) -> None:
+    if their_identity == identity():
+        _offered.update(binaries)
+
+
+@functools.cache
+def identity() -> str:
+    """A launcher mirrors this release's structures and rules of specialisation, so it serves no other."""
+    package = Path(__file__).parent.parent
+    sources = [package / "launcher_abi.py", package / "signature.py", *package.glob("backends/launcher/*.py")]
+    return keys.digest(b"".join(path.read_bytes() for path in sorted(sources)))

@@ -1,0 +1,220 @@
+"""Puts a launch into a PyTorch graph, as the op `hipsr::launch`, whose schema says which tensors it writes.
+
+Dynamo interprets `launch` and what that calls, down to `_add_to_graph`, which PyTorch runs on fake tensors.
+A graph holds only tensors, numbers, strings and lists. So in it any other object is a string, its number in a
+table, and a container is a list that starts with its type.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from hipsr_dsl.cache import keys
+from hipsr_dsl.errors import CompileError, HipsrError
+from hipsr_dsl.jit.autotuner import Autotuner
+from hipsr_dsl.jit.launchable import constant_key
+from hipsr_dsl.jit.specialise import tensors_among
+from hipsr_dsl.jit.torch_modes import SHAPES_ONLY, are_tensors_fake
+from hipsr_dsl.jit.wrappers import Heuristics, KernelWrapper
+from hipsr_dsl.language.blocks import TensorDescriptor
+from hipsr_dsl.language.markers import constexpr
+from hipsr_dsl.runtime.tensors import Gpu, Tensor, element_type
+
+_UNKNOWN_SIZE = 16  # Stands for a size that depends on data.
+_EXAMPLE_SPACING = 1 << 12
+
+_objects: list[Any] = []
+_numbers: dict[Hashable, str] = {}
+
+
+class _Slot(NamedTuple):
+    """The place of one of the op's arguments."""
+
+    position: int
+
+
+class _Site(NamedTuple):
+    """All that is fixed about a launch."""
+
+    kernel: Any
+    call: list[Any]  # The grids, the positional arguments and the keywords, encoded.
+    choices: list[dict[str, Any]]  # For each grid, the configuration that it goes with.
+    order: list[int]  # For each slot, its position among the op's ins, outs and sizes.
+    outs: set[str]
+
+
+_sites: dict[str, _Site] = {}
+
+# What Dynamo interprets
+
+
+def launch(kernel: Any, grid: Any, /, *args: Any, **kwargs: Any) -> None:
+    name = _name_of(kernel)
+    named = {**kernel._defaults, **dict(zip(kernel.arg_names, args)), **kwargs}  # noqa: B905
+    completions = _completions(kernel, named)
+    grids = [grid({**named, **added}) if callable(grid) else grid for added in completions]
+    _add_to_graph(name, _encode((grids, args, kwargs)), _encode(completions))
+
+
+def _completions(kernel: Any, named: dict[str, Any]) -> list[dict[str, Any]]:
+    """Each set of keywords that the decorators around a kernel may add."""
+    if not isinstance(kernel, KernelWrapper):
+        return [{}]
+    if isinstance(kernel, Heuristics):
+        options: list[dict[str, Any]] = [{}]
+        for name, heuristic in kernel.values.items():
+            options[0][name] = heuristic({**named, **options[0]})
+    else:
+        options = [config.all_kwargs() for config in kernel.configs]  # type: ignore[attr-defined]
+    return [{**added, **more} for added in options for more in _completions(kernel.fn, {**named, **added})]
+
+
+def _encode(value: Any) -> Any:
+    if value is None or isinstance(
+        value, (torch.Tensor, int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+    ):
+        return value
+    if isinstance(value, np.ndarray):  # Dynamo traces NumPy as PyTorch.
+        return torch.from_numpy(value)
+    if isinstance(value, constexpr):
+        return [_name_of(constexpr), _encode(value.value)]
+    if isinstance(value, TensorDescriptor):
+        fields = value.base, value.shape, value.strides, value.block_shape, value.padding
+        return [_name_of(TensorDescriptor), *[_encode(field) for field in fields]]
+    if isinstance(value, dict):
+        return [_name_of(dict), *[_encode(item) for item in value.items()]]
+    if isinstance(value, (tuple, list)):
+        kind = type(value) if hasattr(value, "_fields") or isinstance(value, list) else tuple
+        return [_name_of(kind), *[_encode(item) for item in value]]
+    return _name_of(value)
+
+
+# What runs as it is
+
+
+@torch.compiler.assume_constant_result
+def _name_of(value: Any) -> str:
+    if (key := constant_key(value)) not in _numbers:
+        _numbers[key] = str(len(_objects))
+        _objects.append(value)
+    getattr(value, "_defaults", None)  # A kernel computes these on first use, and Dynamo cannot follow that.
+    return _numbers[key]
+
+
+def _decode(value: Any, slots: Sequence[Any]) -> Any:
+    if isinstance(value, _Slot):
+        return slots[value.position]
+    if isinstance(value, list):
+        kind, *items = [_decode(item, slots) for item in value]
+        return kind(items) if kind in (tuple, list, dict) else kind(*items)
+    return _objects[int(value)] if isinstance(value, str) else value
+
+
+def _make_slots(value: Any, slots: list[Any]) -> Any:
+    """Move tensors and symbolic sizes to `slots`. Other symbolic numbers become constants, under a guard."""
+    if isinstance(value, list):
+        return [_make_slots(item, slots) for item in value]
+    if isinstance(value, torch.Tensor | torch.SymInt):
+        slots.append(value)
+        return _Slot(len(slots) - 1)
+    if isinstance(value, torch.SymBool | torch.SymFloat):
+        return bool(value) if isinstance(value, torch.SymBool) else float(value)
+    return value
+
+
+@torch.compiler.allow_in_graph
+def _add_to_graph(name: str, call: list[Any], completions: list[Any]) -> None:
+    kernel, slots = _decode(name, ()), list[Any]()
+    if not are_tensors_fake():  # The graph is being run as it was captured.
+        _run(kernel, *_decode(call, ()), _choices(kernel, _decode(completions, ())))
+        return
+    if SHAPES_ONLY.get():
+        return
+    call = _make_slots(call, slots)
+    with_added = slots.copy()
+    completions = _make_slots(completions, with_added)
+    examples = [_example(position, value) for position, value in enumerate(with_added)]
+    added = _decode(completions, examples)
+    written = _find_outs(kernel, *_decode(call, examples)[1:], added)
+
+    groups: list[list[int]] = [[], [], []]  # Ins, outs, sizes.
+    for position, value in enumerate(slots):
+        groups[position in written.values() if isinstance(value, torch.Tensor) else 2].append(position)
+    order = np.argsort(np.array([position for group in groups for position in group])).tolist()
+    site = f"{kernel.__name__}:{keys.digest(repr((name, call, completions, order, sorted(written))))}"
+    _sites[site] = _Site(kernel, call, _choices(kernel, added), order, set(written))
+    torch.ops.hipsr.launch(site, *([slots[position] for position in group] for group in groups))
+
+
+def _example(position: int, value: Any) -> Any:
+    if isinstance(value, torch.SymInt):
+        return _UNKNOWN_SIZE if value.node.hint is None else int(value.node.hint)
+    dtype = element_type("a tensor argument", str(value.dtype).removeprefix("torch."))
+    gpu = Gpu(value.device.index, 0, "amd" if torch.version.hip else "nvidia") if value.is_cuda else None
+    return Tensor((position + 1) * _EXAMPLE_SPACING, dtype, (1,), (1,), True, gpu, position)
+
+
+def _layers(kernel: Any) -> list[Any]:
+    return [kernel, *_layers(kernel.fn)] if isinstance(kernel, KernelWrapper) else [kernel]
+
+
+def _find_outs(
+    kernel: Any, args: Sequence[Any], kwargs: dict[str, Any], completions: list[dict[str, Any]]
+) -> dict[str, int]:
+    """The name and the slot of each tensor that some configuration writes."""
+    *wrappers, inner = _layers(kernel)
+    outs = {name for each in wrappers if isinstance(each, Autotuner) for name in each.reset_to_zero}
+    failures = []
+    for added in completions:
+        try:
+            outs.update(inner.compile(*args, **added | kwargs).outs)
+        except CompileError as error:  # Tuning prunes or skips such a configuration, or else reports it.
+            failures.append(error)
+    if len(failures) == len(completions):
+        raise failures[0]
+    tensors = tensors_among(inner._binder.bind(*args, **completions[0] | kwargs)[0])
+    return {name: tensor.owner for name, tensor in tensors.items() if name in outs}
+
+
+def _choices(kernel: Any, completions: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    configs = [config for each in _layers(kernel) for config in getattr(each, "configs", ())]
+    tuned = {name for config in configs for name in config.all_kwargs()}
+    return [{name: added[name] for name in tuned & added.keys()} for added in completions]
+
+
+def _run(
+    kernel: Any, grids: list[Any], args: Sequence[Any], kwargs: dict[str, Any], choices: list[dict[str, Any]]
+) -> Any:
+    def grid_for(arguments: dict[str, Any]) -> Any:
+        for choice, grid in zip(choices, grids, strict=True):
+            if choice.items() <= arguments.items():
+                return grid
+        raise HipsrError(f"in a PyTorch graph, {kernel.__name__}() can use only its listed configurations")
+
+    is_fixed = grids.count(grids[0]) == len(grids)
+    return kernel[grids[0] if is_fixed else grid_for](*args, **kwargs)
+
+
+def _launch_op(name: str, ins: list[torch.Tensor], outs: list[torch.Tensor], sizes: list[int]) -> None:
+    site, given = _sites[name], [*ins, *outs, *sizes]
+    grids, args, kwargs = _decode(site.call, [given[position] for position in site.order])
+    compiled = _run(site.kernel, grids, args, kwargs, site.choices)
+    if compiled and not site.outs.issuperset(compiled.outs):
+        raise HipsrError(
+            f"{compiled.name}() now writes {', '.join(compiled.outs)}, which is more than when PyTorch traced "
+            "it. Annotate each parameter that it may write with `hipsr.InOut`"
+        )
+
+
+_library = torch.library.Library("hipsr", "FRAGMENT")
+_library.define(
+    "launch(str site, Tensor[] ins, Tensor(a!)[] outs, SymInt[] sizes) -> ()",
+    tags=[torch.Tag.needs_exact_strides],  # The strides among the arguments were read while tracing.
+)
+_library.impl("launch", _launch_op, "CompositeExplicitAutograd")
+_library.impl("launch", torch.library.fallthrough_kernel, "Autograd")  # As outside a graph, it sees nothing.
+torch.library.register_fake("hipsr::launch", lambda *_: None, lib=_library)

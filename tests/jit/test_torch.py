@@ -1,0 +1,261 @@
+import collections
+
+import numpy as np
+import pytest
+
+import hipsr_dsl as hipsr
+import hipsr_dsl.language as tl
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.compiler.reset()
+
+
+@hipsr.kernel
+def axpy(x, y, n, factor, BLOCK: tl.constexpr = 16):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + i, tl.load(x + i, mask=i < n) * factor + tl.load(y + i, mask=i < n), mask=i < n)
+
+
+def blocks(n):
+    return lambda arguments: (hipsr.cdiv(n, arguments["BLOCK"]),)
+
+
+def compiled(function, backend="aot_eager", **options):
+    return torch.compile(function, fullgraph=True, backend=backend, **options)
+
+
+def test_a_write_bumps_the_version_of_outs_alone():
+    x, y = torch.ones(4), torch.ones(4)
+    for launches in (1, 2, 3):  # Native code makes all but the first.
+        axpy[(1,)](x, y[:], 4, 2.0)
+        assert (x._version, y._version) == (0, launches)
+
+
+def test_autograd_notices_that_a_saved_tensor_was_overwritten():
+    result = torch.ones(4, requires_grad=True).exp()
+    axpy[(1,)](torch.ones(4), result, 4, 2.0)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()
+
+
+def test_inference_tensors_are_written():
+    with torch.inference_mode():
+        y = torch.ones(4)
+        for _ in range(2):
+            axpy[(1,)](torch.ones(4), y, 4, 2.0)
+    assert y.tolist() == [5] * 4
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: torch.ones(4, device="meta"), "`x` is on the device 'meta'"),
+        (lambda: torch.ones(4).to_sparse(), "`x` is a sparse"),
+        (lambda: torch.ones(4, dtype=torch.complex64), "`x` holds complex64"),
+        (lambda: torch.ones(4, dtype=torch.complex64).conj().imag, "`x` is a lazily negated"),
+    ],
+)
+def test_tensors_that_kernels_cannot_read_are_refused(make, message):
+    axpy[(1,)](torch.ones(5)[1:], y := torch.ones(4), 4, 2.0)
+    with pytest.raises((TypeError, ValueError), match=message):
+        axpy[(1,)](make(), y, 4, 2.0)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_launch_compiles_into_one_graph(backend):
+    def model(x, total):
+        y = x.cos()
+        before = y + 1
+        axpy[blocks(x.numel())](x.sin(), y, x.numel(), 2.0, BLOCK=32)
+        axpy[(3,)](y, total[1], 40, factor=1.0)
+        return before, y * 3
+
+    x, total = torch.randn(40), torch.ones(2, 40)
+    before, after = compiled(model, backend)(x, total)
+    expected = 2 * x.sin() + x.cos()
+    torch.testing.assert_close((before, after), (x.cos() + 1, 3 * expected))
+    torch.testing.assert_close(total, torch.stack([torch.ones(40), expected + 1]))
+
+
+def test_inductor_keeps_the_launch_and_its_strides():
+    @hipsr.kernel
+    def column(x, y, stride):
+        i = tl.arange(0, 3)
+        tl.store(y + i, tl.load(x + i * stride))
+
+    def model(x):
+        column[(1,)](view := x.t()[1], y := x.new_empty(3), view.stride(0))
+        return y
+
+    run = compiled(model, "inductor", options={"cpp.vec_isa_ok": False})  # Probing needs a C++ compiler.
+    assert run(torch.arange(6.0).view(3, 2)).tolist() == [1, 3, 5]
+
+
+def test_the_graph_names_what_is_mutated():
+    class Model(torch.nn.Module):
+        def forward(self, x, y):
+            axpy[(1,)](x, y, 4, 2.0)
+            return x + 1
+
+    program = torch.export.export(Model(), (torch.ones(4), torch.ones(4))).run_decompositions()
+    assert list(program.graph_signature.user_inputs_to_mutate.values()) == ["y"]
+
+
+def test_sizes_stay_symbolic():
+    graphs = []
+
+    def model(x):
+        y = torch.ones_like(x)
+        axpy[blocks(len(x))](x, y, len(x), 2.0, BLOCK=hipsr.next_power_of_2(len(x)))
+        return y
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    run = compiled(model, counting, dynamic=True)
+    for n in (33, 48, 61):
+        torch.testing.assert_close(run(x := torch.randn(n)), 2 * x + 1)
+    assert len(graphs) == 1
+
+
+def test_a_changing_float_is_followed():
+    @compiled
+    def model(x, factor):
+        axpy[(1,)](x, y := torch.zeros(4), 4, factor)
+        return y
+
+    assert [model(torch.ones(4), factor)[0].item() for factor in (2.0, 3.0, 0.5)] == [2, 3, 0.5]
+
+
+def test_autotuning_and_heuristics_compile_into_the_graph():
+    configs = [hipsr.Config({"BLOCK": block}) for block in (16, 32)]
+    tuned = hipsr.autotune(configs, ["n"])(hipsr.heuristics({"factor": lambda a: a["n"] / 8})(axpy))
+
+    def model(x):
+        tuned[blocks(len(x))](x, y := torch.ones_like(x), len(x))
+        return y
+
+    run = compiled(model)
+    for n in (40, 100):
+        torch.testing.assert_close(run(x := torch.randn(n)), x * n / 8 + 1)
+
+
+Pair = collections.namedtuple("Pair", "source offset")
+
+
+@hipsr.kernel
+def negate(x):
+    return -x
+
+
+def test_every_kind_of_argument_reaches_the_kernel():
+    @hipsr.kernel
+    def mixed(
+        pair, out, missing, MODE: tl.constexpr, DTYPE: tl.constexpr, FUNCTION: tl.constexpr, N: tl.constexpr
+    ):
+        tl.static_assert(missing is None and MODE == "0")
+        out.store(
+            [0], FUNCTION(tl.load(pair.source + tl.arange(0, N)).to(DTYPE) + pair.offset).to(tl.float32)
+        )
+
+    def model(x):
+        out = hipsr.TensorDescriptor.from_tensor(y := torch.empty(4), [4])
+        mixed[(1,)](Pair(x, 10), out, None, "0", tl.int32, negate, tl.constexpr(4), num_warps=2)
+        return y
+
+    assert compiled(model)(torch.tensor([0.5, 1.5, 2.5, 3.5])).tolist() == [-10, -11, -12, -13]
+
+
+def test_numpy_arrays_in_a_compiled_function():
+    def model(x):
+        axpy[(1,)](x, y := np.ones(4, np.float32), 4, 2.0)
+        return y
+
+    assert compiled(model)(np.arange(4, dtype=np.float32)).tolist() == [1, 3, 5, 7]
+
+
+@hipsr.kernel
+def gate_forward(x, w, y, n, scale, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + i, tl.exp(scale * tl.load(x + i, mask=i < n) * tl.load(w + i, mask=i < n)), mask=i < n)
+
+
+@hipsr.kernel
+def gate_backward(dy, x, w, y, dx, dw, n, scale, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    common = scale * tl.load(dy + i, mask=i < n) * tl.load(y + i, mask=i < n)
+    tl.store(dx + i, common * tl.load(w + i, mask=i < n), mask=i < n)
+    tl.store(dw + i, common * tl.load(x + i, mask=i < n), mask=i < n)
+
+
+def forward(x: torch.Tensor, w: torch.Tensor, scale: float = 0.5) -> torch.Tensor:
+    y = x.new_empty(x.shape)
+    gate_forward[blocks(x.numel())](x.contiguous(), w.contiguous(), y, x.numel(), scale, BLOCK=16)
+    return y
+
+
+def backward(dy, x, w, scale, output):
+    dx, dw = x.new_empty(x.shape), w.new_empty(w.shape)
+    tensors = dy, x.contiguous(), w.contiguous(), output, dx, dw
+    gate_backward[blocks(x.numel())](*tensors, x.numel(), scale, BLOCK=16)
+    return dx, dw
+
+
+@pytest.fixture(scope="module")
+def gate():
+    return hipsr.torch_op("hipsr_tests::gate", forward, backward)
+
+
+def gate_inputs():
+    return [torch.randn(3, 7, dtype=torch.float64, requires_grad=True) for _ in range(2)]
+
+
+def test_an_op_passes_opcheck(gate):
+    assert set(torch.library.opcheck(gate, gate_inputs()).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("prepare", [lambda function: function, compiled])
+def test_an_op_has_the_right_gradients(gate, prepare):
+    x, w = gate_inputs()
+    loss = prepare(lambda x, w: gate(x, w).sum() + gate(w, x, 0.25).sum())(x, w)
+    expected = (0.5 * x * w).exp().sum() + (0.25 * x * w).exp().sum()
+    torch.testing.assert_close(torch.autograd.grad(loss, (x, w)), torch.autograd.grad(expected, (x, w)))
+
+
+def test_an_op_gives_shapes_on_the_meta_device(gate):
+    x = torch.ones(2, 5, device="meta")
+    assert gate(x, x).shape == (2, 5)
+
+
+def test_a_second_derivative_is_an_error(gate):
+    x, w = gate_inputs()
+    (dx,) = torch.autograd.grad(gate(x, w).square().sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        dx.sum().backward()
+
+
+def test_a_backward_that_names_something_unknown_is_refused():
+    with pytest.raises(TypeError, match="only names from: x, w, scale, output"):
+        hipsr.torch_op("hipsr_tests::wrong", forward, lambda dy, bias: None)
+
+
+def test_an_autograd_function_compiles():
+    class Gate(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, w):
+            ctx.save_for_backward(x, w, y := forward(x, w))
+            return y
+
+        @staticmethod
+        def backward(ctx, dy):
+            x, w, y = ctx.saved_tensors
+            return backward(dy.contiguous(), x, w, 0.5, y)
+
+    x, w = gate_inputs()
+    gradients = torch.autograd.grad(compiled(lambda x, w: Gate.apply(x, w).sum())(x, w), (x, w))
+    torch.testing.assert_close(gradients, torch.autograd.grad((0.5 * x * w).exp().sum(), (x, w)))
