@@ -14,6 +14,7 @@ from typing import Any
 import hipsr_dsl as hipsr
 from hipsr_dsl import language, testing
 from hipsr_dsl.compat import triton_driver
+from hipsr_dsl.compat.triton_cuda_calls import accept_the_cpu
 from hipsr_dsl.errors import StaticAssertionError
 from hipsr_dsl.jit.autotuner import Autotuner
 from hipsr_dsl.jit.launchable import Launchable
@@ -34,6 +35,8 @@ def jit(
     noinline: bool | None = None,
 ) -> Any:
     """`hipsr.kernel`, which also accepts the options that serve only Triton's own tools."""
+    if torch := sys.modules.get("torch"):  # A library may import it after `triton`, but before its kernels.
+        accept_the_cpu(torch)
     decorate = hipsr.kernel(
         do_not_specialize=do_not_specialize, do_not_specialize_on_alignment=do_not_specialize_on_alignment
     )

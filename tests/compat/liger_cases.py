@@ -95,3 +95,22 @@ def test_op_agrees_with_pytorch_and_compiles_for_amd(name, dtype, tolerance):
         # Liger asks for 32 warps unless PyTorch is built for ROCm, where it asks for 16.
         warps = min(launch.kwargs.get("num_warps", 4), 16)
         assert launch.compile(target=target, num_warps=warps).binary.startswith(b"\x7fELF")
+
+
+@pytest.mark.skipif(torch.cuda.device_count() > 0, reason="PyTorch is left alone where it has a GPU")
+def test_cuda_calls_around_a_launch_take_the_cpu():
+    device = LABELS.device
+
+    with torch.cuda.device(device.index), torch.cuda.device(device):
+        assert torch.cuda.get_device_properties(device).multi_processor_count >= 1
+        assert torch.cuda.get_device_capability(device) == (0, 0)
+    assert not torch.cuda.is_available()
+    with pytest.raises((AssertionError, RuntimeError)):
+        torch.cuda.get_device_properties(0)
+
+
+def test_pytorchs_compiler_can_probe_the_stand_in():
+    from torch.utils._triton import has_triton_package
+
+    assert has_triton_package()
+    assert torch.compile(lambda x: x + 1, backend="eager")(LABELS).equal(LABELS + 1)
