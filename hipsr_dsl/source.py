@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hipsr_dsl.definitions import Definition, find_definition, recover_definition
-from hipsr_dsl.errors import CompileError
+from hipsr_dsl.errors import CompileError, HipsrError
 
 _IMPORTED_AT = time.time()
 
@@ -54,6 +54,9 @@ class DeviceFunction:
         if name in self.fn.__globals__:
             return self.fn.__globals__[name]
         return self.fn.__builtins__[name]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise HipsrError(f"tl.{self.fn.__name__} can be called only inside a @hipsr.kernel function")
 
     def _find(self) -> Definition | None:
         code = self.fn.__code__

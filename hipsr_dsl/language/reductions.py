@@ -43,7 +43,9 @@ def _accumulate(input: Any, dtype: dtypes.dtype | None, compute: Callable[[tenso
     """Compute in 32 bits or more. Narrow floats are then rounded, once, and narrow integers stay wide."""
     x = to_numeric(input)
     result = casts.to_dtype(dtype or (x.dtype if x.dtype.is_floating() else _at_least_32_bits(x.dtype)))
-    return casts.convert(compute(casts.convert(casts.convert(x, result), _at_least_32_bits(result))), result)
+    wide = compute(casts.convert(casts.convert(x, result), _at_least_32_bits(result)))
+    # A bool wraps around like any other integer, where a conversion would test for zero.
+    return casts.convert(arithmetic.bitwise_and(wide, 1) if result.is_bool() else wide, result)
 
 
 @method

@@ -42,8 +42,12 @@ def method(function: Definition) -> Definition:
 def math_builtin(name: str, op: str, doc: str = "") -> Callable[..., Any]:
     """The builtin `name`, which applies `math.<op>` to floats."""
 
-    def apply(x: Any, *more: Any) -> Any:
-        return math_op(op, x, *more, floats_only=True)
+    def unary(x: Any) -> Any:
+        return math_op(op, x, floats_only=True)
 
+    def binary(x: Any, y: Any) -> Any:
+        return math_op(op, x, y, floats_only=True)
+
+    apply: Callable[..., Any] = binary if op in ("atan2", "copysign", "powf") else unary
     apply.__name__, apply.__qualname__, apply.__doc__ = name, name, doc
     return builtin(apply)

@@ -52,6 +52,7 @@ MISTAKES = [
     ("tt + 1 #!", "`tt` is not defined", "Did you mean `t`?"),
     ("tl.laod(x) #!", "no attribute `laod`", "Did you mean `load`?"),
     ("tl.load(x, msk=n > 0) #!", "unexpected keyword argument 'msk'", "pointer, mask, other"),
+    ("tl.log(t, 2) #!", "too many positional arguments", "(x)"),
     ("tl.zeros([4]) #!", "missing a required argument: 'dtype'", "shape, dtype"),
     ("np.exp(t) #!", "numpy.exp runs on the host", "Use tl.exp."),
     ("math.sqrt(t) #!", "only compile-time values", "Use tl.sqrt."),
@@ -178,3 +179,5 @@ def test_a_very_long_expression_is_compiled_or_refused(tmp_path):
 def test_the_language_cannot_be_called_on_the_host():
     with pytest.raises(hipsr.HipsrError, match="tl.arange can be called only inside"):
         tl.arange(0, 4)
+    with pytest.raises(hipsr.HipsrError, match="tl.sort can be called only inside"):
+        tl.sort(np.ones(4))

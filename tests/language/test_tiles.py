@@ -99,12 +99,14 @@ def test_narrow_types_accumulate_in_32_bits(target):
             n.cumsum(),
             (n > 0).sum(),
             n.sum(dtype=tl.int8),
+            (n[:2] > 0).sum(dtype=tl.int1),
+            tl.xor_sum(n[:2] > 0),
         )
 
     h, b = (np.array(list(itertools.permutations([n, 1, -n]))) for n in (4096, 512))
     ones, n = np.ones(6), np.int8([100, 100, 100])
     floats = [ones.astype(np.float16), ones.astype(bfloat16), ones.astype(bfloat16), f32(512)]
-    whole = [i32(300), i32([100, 200, 300]), np.uint32(3), np.int8(44)]
+    whole = [i32(300), i32([100, 200, 300]), np.uint32(3), np.int8(44), False, False]
     check(accumulate, [h.astype(np.float16), b.astype(bfloat16), n], floats + whole)
 
 
