@@ -165,6 +165,14 @@ class Writer:
             stride = span + self.pick(0, 0, 0, 1, -span % 16) if span > 1 else self.pick(*[1] * 9, 2, 3)
             stride = 0 if not writable and self.chance(0.04) else stride
             name = along(coordinates[axis].name, axis, rank)
+            if self.chance(
+                0.15 if rank == 1 else 0.03
+            ):  # A flat index into rows that have gaps between them.
+                columns, gap = self.pick(2, 3, 7, 16, 24, 64, 100), self.pick(0, 1, 16)
+                width, pitch = self.number(columns), self.number(columns + gap)
+                column = self.pick(f"{name} % {width}", f"({name} - {name} // {width} * {width})")
+                name = f"({name} // {width} * {pitch} + {column})"
+                span += (coordinates[axis].extent - 1) // columns * gap * stride
             terms.insert(0, name if stride == 1 else f"{name} * {self.number(stride)}")
             span += (coordinates[axis].extent - 1) * stride
         return terms, span

@@ -23,7 +23,7 @@ MODES = {
     "large": {"hipsr_dsl.jit.specialise.LARGE_BYTES": 0},
     "streamed": {"hipsr_dsl.backends.cpu.streaming.STREAMED_BYTES": 0},
     "cramped": {
-        "hipsr_dsl.backends.cpu.staging._BATCH_DEPTH": 64,
+        "hipsr_dsl.backends.cpu.staging._PANEL_BYTES": 1 << 12,
         "hipsr_dsl.backends.cpu.staging._KEPT_BYTES": 1 << 14,
     },
 }
