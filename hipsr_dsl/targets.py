@@ -27,7 +27,7 @@ class CpuTarget:
 
     @property
     def instruction_sets(self) -> frozenset[str]:
-        """The features that compiled code may use. Linux also lists those of the system and its mitigations."""
+        """The features that compiled code may use. Linux lists many others, such as mitigations."""
         if self.architecture == "aarch64":
             return self.features - {"evtstrm", "cpuid", "ssbs", "dit"}
         return frozenset(feature for feature in self.features if feature.startswith(_X86_INSTRUCTION_SETS))

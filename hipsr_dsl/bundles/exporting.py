@@ -16,7 +16,7 @@ from hipsr_dsl.errors import HipsrError
 from hipsr_dsl.jit import launchers
 from hipsr_dsl.jit.compiled import CompiledKernel, TuningResult
 from hipsr_dsl.signature import ArgumentSpec, ConstantSpec, ScalarSpec, TensorSpec, TupleSpec
-from hipsr_dsl.targets import CpuTarget
+from hipsr_dsl.targets import CpuTarget, host_cpu
 from hipsr_dsl.version import __version__
 
 
@@ -78,7 +78,7 @@ class Contents:
     def write(self, path: Path) -> None:
         if not self._groups:
             raise HipsrError("there are no compiled kernels to export")
-        kernels, architectures = {}, set()
+        kernels, architectures = {}, {host_cpu().architecture}  # A GPU's host launches too.
         for name, group in self._groups.items():
             variants = [
                 records.from_variant(one, _results(sharing)) for one, sharing in group.variants.values()
@@ -106,7 +106,7 @@ def _results(variants: list[CompiledKernel]) -> list[TuningResult]:
     results = {repr(result): result for variant in variants for result in variant._tuning_results}
     if any(result.has_hook for result in results.values()):
         raise HipsrError(
-            f"the configuration of {variants[0].name} has a `pre_hook`, and a bundle cannot hold Python code. "
+            f"the configuration of {variants[0].name} has a `pre_hook`, and a bundle holds no Python. "
             "Export the kernel without `autotune`, and do the hook's work before each launch"
         )
     return [results[text] for text in sorted(results)]

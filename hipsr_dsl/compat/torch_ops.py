@@ -20,7 +20,7 @@ def torch_op(
 ) -> Any:
     """Register the op `name`, such as "mylib::silu", and return it.
 
-    `forward` allocates the results, launches kernels and returns the results. Its annotations give the schema.
+    `forward` allocates the results, launches kernels and returns them. Its annotations give the schema.
     `backward` takes a gradient for each result, then whichever of `forward`'s arguments it names, and
     `output` if it needs the results. It returns a gradient, or None, for each tensor parameter in order.
     """
@@ -61,8 +61,8 @@ class _Gradient:
             or set(self._saved) - set(known)
         ):
             raise TypeError(
-                f"{backward.__name__}({', '.join(parameters)}) must take {results} gradient{'s' * (results > 1)} "
-                f"first, one for each result of {schema.name}, and then only names from: {', '.join(known)}"
+                f"{backward.__name__}({', '.join(parameters)}) must first take a gradient for each "
+                f"result of {schema.name}, and then only names from: {', '.join(known)}"
             )
         # Autograd cannot see into a launch, so a second derivative must be an error and not a silent zero.
         self.compute = torch.autograd.function.once_differentiable(self._compute)

@@ -205,8 +205,8 @@ def _launch_op(name: str, ins: list[torch.Tensor], outs: list[torch.Tensor], siz
     compiled = _run(site.kernel, grids, args, kwargs, site.choices)
     if compiled and not site.outs.issuperset(compiled.outs):
         raise HipsrError(
-            f"{compiled.name}() now writes {', '.join(compiled.outs)}, which is more than when PyTorch traced "
-            "it. Annotate each parameter that it may write with `hipsr.InOut`"
+            f"{compiled.name}() now writes {', '.join(compiled.outs)}, more than when PyTorch traced it. "
+            "Annotate each parameter that it may write with `hipsr.InOut`"
         )
 
 
