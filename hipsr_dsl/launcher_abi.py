@@ -44,6 +44,21 @@ class Code(Structure):
     ]
 
 
+class GpuCode(Structure):
+    """A kernel that is loaded on a GPU. HIP's functions and CUDA's take the same arguments."""
+
+    _fields_ = [
+        ("launch", c_void_p),
+        ("get_current", c_void_p),  # Writes the thread's device or context, which must be `current`.
+        ("current", c_int64),
+        ("current_stream", c_void_p),  # A Python function of no arguments.
+        ("function", c_void_p),
+        ("threads", c_int32),
+        ("dynamic_lds", c_int32),
+        ("largest_grid", c_int32 * 3),
+    ]
+
+
 class Launch(Structure):
     """What `hipsr_run` takes."""
 
@@ -63,6 +78,7 @@ class Plan(Structure):
 
     _fields_ = [
         ("code", c_void_p),
+        ("gpu_code", c_void_p),  # Null, or what to launch in place of `code`.
         ("threads", c_int64),
         ("prefers_openmp", c_int64),
         ("result", c_void_p),

@@ -14,7 +14,8 @@ from hipsr_dsl.jit.compiled import CompiledKernel
 from hipsr_dsl.jit.options import Grid
 from hipsr_dsl.jit.specialise import Call
 from hipsr_dsl.runtime.cpu import CpuKernel
-from hipsr_dsl.runtime.gpu import DeviceKernel, Driver, driver_for
+from hipsr_dsl.runtime.device_kernel import DeviceKernel
+from hipsr_dsl.runtime.gpu import Driver, driver_for
 from hipsr_dsl.runtime.reporting import launch_and_report
 from hipsr_dsl.runtime.tensors import Tensor, is_torch_tensor
 from hipsr_dsl.targets import CpuTarget, GpuTarget, Target, find_target, host_cpu

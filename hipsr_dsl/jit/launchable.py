@@ -77,9 +77,7 @@ class Launchable:
             watcher(self._record(grid, arguments, keywords))
         variant = self._variant(call.signature, place.target, options)
         execute(variant.compiled, place, axes, call)
-        if place.gpu is None and (
-            plan := plans.make_plan(variant.compiled, call, variant.guards, environment)
-        ):
+        if plan := plans.make_plan(variant.compiled, place.gpu, call, variant.guards, environment):
             self._binder.remember(plan, arguments, keywords)
         return variant.compiled
 

@@ -12,7 +12,7 @@ from hipsr_dsl.targets import TARGETS, GpuTarget
 
 
 class Cuda(Driver):
-    name, prefix = "CUDA", "cu"
+    name, prefix, library, get_current = "CUDA", "cu", "libcuda.so.1", "cuCtxGetCurrent"
     create_event, launch_kernel, end_of_parameters = "cuEventCreate", "cuLaunchKernel", 0
 
     def __init__(self) -> None:
@@ -65,6 +65,9 @@ class Cuda(Driver):
         limit = self.api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         self.call("cuFuncSetAttribute", function, limit, artifact.resources["lds_bytes"])
         return function, artifact.resources["lds_bytes"]
+
+    def current_for(self, device: int) -> int:
+        return self._contexts[device]
 
     def enter(self, device: int) -> int | None:
         if device not in self._contexts:

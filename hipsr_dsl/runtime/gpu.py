@@ -1,10 +1,9 @@
-"""Loads and launches kernels on GPUs. HIP mirrors CUDA's driver interface, so most of this serves both."""
+"""Talks to a GPU's runtime. HIP mirrors CUDA's driver interface, so most of this serves both."""
 
 from __future__ import annotations
 
 import abc
 import collections
-import ctypes
 import functools
 import importlib
 import os
@@ -15,13 +14,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
-
 from hipsr_dsl.artifact import Artifact
 from hipsr_dsl.errors import DeviceError
-from hipsr_dsl.runtime.kernel_arguments import ArgumentPacker, Grid, Values
+from hipsr_dsl.runtime.kernel_arguments import Grid
 
-MAX_ARGUMENT_BYTES = 4096
 _EVENT_WITHOUT_TIMING = 2
 NO_DEVICE, NOT_READY = 100, 600  # Statuses.
 
@@ -55,6 +51,8 @@ class Driver(abc.ABC):
     create_event: ClassVar[str]
     launch_kernel: ClassVar[str]
     end_of_parameters: ClassVar[int]
+    library: str  # How to open the copy that the bindings use.
+    get_current: ClassVar[str]  # The function that tells a thread's device or context.
 
     def __init__(self) -> None:
         self._api: Any = None
@@ -64,6 +62,9 @@ class Driver(abc.ABC):
         # Modules stay loaded, as captured graphs may need them. HIP does not copy their images.
         self._modules: dict[tuple[bytes, int], Any] = {}
         self._in_flight: dict[tuple[int, int], collections.deque[tuple[Any, object]]] = {}
+        # Whether launches may bypass this class. It is a dictionary entry so that native code can test it.
+        self.state = {"is_settled": True}
+        os.register_at_fork(after_in_child=lambda: self.state.update(is_settled=self._process is None))
 
     @abc.abstractmethod
     def version(self) -> str: ...
@@ -74,6 +75,10 @@ class Driver(abc.ABC):
     @abc.abstractmethod
     def load_function(self, module: Any, artifact: Artifact) -> tuple[Any, int]:
         """The kernel's handle, and the bytes of LDS that each launch must ask for."""
+
+    def current_for(self, device: int) -> int:
+        """What `get_current` tells a thread that has entered `device`."""
+        return device
 
     @abc.abstractmethod
     def enter(self, device: int) -> Any:
@@ -181,6 +186,7 @@ class Driver(abc.ABC):
         self.call(self.prefix + "EventRecord", event, stream)
         with self._lock:
             self._in_flight.setdefault((device, stream), collections.deque()).append((event, owners))
+            self.state["is_settled"] = False
 
     def release_finished(self) -> None:
         if not self._in_flight:
@@ -193,105 +199,7 @@ class Driver(abc.ABC):
                     self.call(self.prefix + "EventDestroy", released[-1][0])
                 if not queue:
                     del self._in_flight[key]
+            self.state["is_settled"] = not self._in_flight
 
     def _has_happened(self, event: Any) -> bool:
         return not self.call(self.prefix + "EventQuery", event, tolerate=NOT_READY)
-
-
-class _LaunchParameters(ctypes.Structure):
-    """A launch's `extra`: five words that point at the packed arguments and at their size."""
-
-    _fields_ = [
-        ("words", ctypes.c_uint64 * 5),
-        ("size", ctypes.c_size_t),
-        ("arguments", ctypes.c_ubyte * MAX_ARGUMENT_BYTES),
-    ]
-
-
-class _ThreadBuffer(threading.local):
-    """The runtime reads the arguments without the GIL, so each thread has a buffer of its own."""
-
-    def __init__(self, end_mark: int) -> None:
-        self.parameters = _LaunchParameters()
-        self.address = start = ctypes.addressof(self.parameters)
-        arguments, size = start + _LaunchParameters.arguments.offset, start + _LaunchParameters.size.offset
-        self.parameters.words[:] = [1, arguments, 2, size, end_mark]
-        self.arguments = memoryview(self.parameters.arguments).cast("B")
-
-
-_thread_buffer = functools.cache(_ThreadBuffer)
-
-
-class DeviceLog(NamedTuple):
-    """Reading and writing both wait for the stream."""
-
-    driver: Driver
-    device: int
-    address: int
-    stream: int
-    on_host: bool = False
-
-    def write(self, words: np.ndarray) -> None:
-        self.driver.write(self.device, self.address, words.tobytes(), self.stream)
-
-    def read(self, count: int) -> np.ndarray:
-        return np.frombuffer(self.driver.read(self.device, self.address, 8 * count, self.stream), np.int64)
-
-
-class DeviceKernel:
-    """A kernel that is loaded on one GPU."""
-
-    def __init__(self, driver: Driver, artifact: Artifact, device: int) -> None:
-        self._driver, self._artifact, self._device = driver, artifact, device
-        self._packer = ArgumentPacker(artifact.parameters)
-        if (size := self._packer.layout.size) > MAX_ARGUMENT_BYTES:
-            raise ValueError(
-                f"{artifact.name}() has {size} bytes of arguments; a GPU takes {MAX_ARGUMENT_BYTES}"
-            )
-        self._threads = artifact.resources["threads"]
-        self._largest_grid = driver.largest_grid(self._threads)
-        self._buffer = _thread_buffer(driver.end_of_parameters)
-        with self._blamed("loading"), driver.using(device):
-            self._module = driver.load_module(artifact.binary, device)
-            self._function, self._dynamic_lds = driver.load_function(self._module, artifact)
-
-    def launch(self, grid: Grid, values: Values, stream: int, keep_alive: tuple[object, ...] = ()) -> None:
-        """Queue the kernel on `stream`. `keep_alive` is held until a later call finds it finished."""
-        driver, buffer, (x, y, z), limits = self._driver, self._buffer, grid, self._largest_grid
-        if x > limits[0] or y > limits[1] or z > limits[2]:
-            raise ValueError(
-                f"the grid {grid} of {self._artifact.name}() exceeds this GPU's limit of {limits}"
-            )
-        if not (x and y and z):
-            return
-        previous = driver.enter(self._device)
-        try:
-            driver.release_finished()
-            packed = self._packer.pack(values)
-            buffer.parameters.size = size = len(packed)
-            buffer.arguments[:size] = packed
-            shape = x, y, z, self._threads, 1, 1, self._dynamic_lds
-            driver.call(driver.launch_kernel, self._function, *shape, stream, None, buffer.address)
-            if keep_alive:
-                driver.hold(keep_alive, self._device, stream)
-        except DeviceError as error:
-            raise self._blame("launching", error) from None
-        finally:
-            if previous is not None:
-                driver.leave(previous)
-
-    def log(self, stream: int) -> DeviceLog:
-        driver = self._driver
-        with self._blamed("loading"), driver.using(self._device):
-            address, _ = driver.call(driver.prefix + "ModuleGetGlobal", self._module, b"hipsr_log")
-        return DeviceLog(driver, self._device, int(address), stream)
-
-    @contextmanager
-    def _blamed(self, action: str) -> Iterator[None]:
-        try:
-            yield
-        except DeviceError as error:
-            raise self._blame(action, error) from None
-
-    def _blame(self, action: str, error: DeviceError) -> DeviceError:
-        return DeviceError(f"{action} {self._artifact.name}() on GPU {self._device}: {error}")

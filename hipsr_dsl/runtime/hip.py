@@ -15,7 +15,7 @@ _SIMULATE = "With host tensors, HIPSR_TARGET=gfx942 runs a GPU's code on the wav
 
 
 class Hip(Driver):
-    name, prefix = "HIP", "hip"
+    name, prefix, get_current = "HIP", "hip", "hipGetDevice"
     create_event, launch_kernel, end_of_parameters = "hipEventCreateWithFlags", "hipModuleLaunchKernel", 3
 
     def _open(self) -> Any:
@@ -44,6 +44,7 @@ class Hip(Driver):
                 f"this process has several HIP runtimes, which cannot share streams: {', '.join(loaded)}. "
                 "Import PyTorch before anything else uses HIP, or point ROCM_PATH at its copy"
             )
+        self.library = loaded[0]
         return hip
 
     def version(self) -> str:

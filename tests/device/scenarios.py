@@ -15,7 +15,7 @@ import weakref
 
 import numpy as np
 import pytest
-from device import stand_in
+from device import stand_in, stand_in_pytorch
 
 import hipsr_dsl as hipsr
 import hipsr_dsl.language as tl
@@ -146,19 +146,23 @@ def threads_do_not_share_arguments(vendor):
     assert [x.host[0] for x in arrays] == [1024 * number for number in range(6)]
 
 
+def assert_told_to_spawn(gpu, launch):
+    if (child := os.fork()) == 0:
+        gpu.calls.clear()
+        try:
+            launch()
+        except hipsr.DeviceError as error:
+            os._exit(0 if "`spawn`" in str(error) and not gpu.calls else 2)
+        os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
 @scenario("amd")
 def a_forked_child_is_told_to_spawn(vendor):
     gpu = start(vendor)
     x = gpu.array([1, 2])
     double(x, x)
-    if (child := os.fork()) == 0:
-        gpu.calls.clear()
-        try:
-            double(x, x)
-        except hipsr.DeviceError as error:
-            os._exit(0 if "`spawn`" in str(error) and not gpu.calls else 2)
-        os._exit(1)
-    assert os.waitpid(child, 0)[1] == 0
+    assert_told_to_spawn(gpu, lambda: double(x, x))
     double(x, x)
     assert len(gpu.launches) == 2
 
@@ -194,6 +198,47 @@ def a_runtime_that_is_already_loaded_is_shared(vendor):
     gpu = start(vendor)
     double(gpu.array([1, 2]), gpu.array([0, 0]))
     assert loaded_libraries("libamdhip64") == [bundled] and len(gpu.launches) == 1
+
+
+@hipsr.kernel
+def accumulate(is_negative, x, step, wide: tl.int64):
+    tl.store(x, tl.load(x) + tl.where(is_negative, -step, step) + wide)
+
+
+@scenario()
+def pytorch_tensors_take_its_current_stream_and_repeat_natively(vendor):
+    gpu = start(vendor, devices=2)
+    pytorch = stand_in_pytorch.Disguise(vendor)
+    x, y, streams = pytorch.zeros(device=0), pytorch.zeros(device=1), [gpu.new_stream() for _ in range(3)]
+    for count, pytorch.streams[0] in enumerate(streams):
+        accumulate[(2, 3)](True, x, 0.5 + count, -5 - count)
+    gpu.finish()
+
+    assert [(each.stream, each.grid) for each in gpu.launches] == [(stream, (2, 3, 1)) for stream in streams]
+    assert [each.is_native for each in gpu.launches] == [False, True, True]
+    assert x.item() == 6 * (-0.5 - 1.5 - 2.5 - 5 - 6 - 7) and x._version == 3
+
+    def launch(x, grid=(1,)):
+        accumulate[grid](True, x, 1.0, 2)
+        return gpu.launches[-1].device, gpu.launches[-1].is_native
+
+    assert [launch(y), launch(y), launch(x)] == [(1, False), (1, False), (0, True)]
+    gpu.current = 1
+    assert [launch(y), launch(x), gpu.current] == [(1, True), (0, False), 1]
+
+    with pytest.raises(ValueError, match="exceeds this GPU's limit"):
+        launch(y, grid=(1, 70_000))
+    gpu.failures = {driver_for(vendor).launch_kernel: 701}
+    with pytest.raises(hipsr.DeviceError, match="701"):
+        launch(y)
+    gpu.failures = {}
+    assert_told_to_spawn(gpu, lambda: launch(y))
+
+    other = gpu.array([0], device=1)
+    watched, _ = weakref.ref(other), launch(other)
+    del other
+    gpu.finish()
+    assert [launch(y), watched(), launch(y)] == [(1, False), None, (1, True)]
 
 
 @scenario("nvidia")
@@ -237,7 +282,7 @@ def autotuning_restores_device_memory(vendor):
 
 def serve():
     """Answer each line of input, a scenario's number and a folder, with the exit status of its process."""
-    for module in ("hipsr_dsl.compiler", "rocm.bindings.hip", "cuda.bindings.driver"):
+    for module in ("hipsr_dsl.compiler", "rocm.bindings.hip", "cuda.bindings.driver", "torch"):
         with contextlib.suppress(ImportError):
             importlib.import_module(module)  # Once for all, as it would be most of each scenario's time.
     for line in sys.stdin:

@@ -137,16 +137,25 @@ class Runtime:
 
     def launch(self, function, gx, gy, gz, bx, by, bz, lds, stream, pointers, extra):
         function, grid = self.handles[function], tuple(map(low, (gx, gy, gz)))
-        module, (one, buffer, two, size, end) = function.module, get(extra, "5Q")
+        module = function.module
         assert ctypes.string_at(module.address, len(module.image)) == module.image, "the image was freed"
         assert module.device == self.current and all(grid)
-        assert (pointers, one, two, end) == (0, 1, 2, self.END)
         assert tuple(map(low, (bx, by, bz, lds))) == (function.threads, 1, 1, function.dynamic_lds)
-        packed = ctypes.string_at(buffer, *get(size, "Q"))
+        assert bool(pointers) != bool(extra)
+        if extra:
+            one, buffer, two, size, end = get(extra, "5Q")
+            assert (one, two, end) == (1, 2, self.END)
+            packed = ctypes.string_at(buffer, *get(size, "Q"))
+        else:
+            packed, places = b"", function.arguments.values()
+            for place, address in zip(places, get(pointers, f"{len(places)}Q"), strict=True):
+                packed = packed.ljust(place.start) + ctypes.string_at(address, place.stop - place.start)
         assert len(packed) == max((place.stop for place in function.arguments.values()), default=0)
         arguments = {name: packed[place] for name, place in function.arguments.items()}
         self.launches.append(
-            SimpleNamespace(grid=grid, stream=stream, device=self.current, arguments=arguments)
+            SimpleNamespace(
+                grid=grid, stream=stream, device=self.current, arguments=arguments, is_native=not extra
+            )
         )
         self._queue(stream).append(lambda: module.simulated.launch_packed(grid, packed))
 

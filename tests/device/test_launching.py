@@ -30,7 +30,9 @@ def server(tmp_path_factory):
     ids=[f"{vendor}-{run.__name__}" for vendor, run in scenarios.SCENARIOS],
 )
 def test_scenario(number, server, tmp_path):
-    vendor, _ = scenarios.SCENARIOS[number]
+    vendor, run = scenarios.SCENARIOS[number]
+    if "pytorch" in run.__name__:
+        pytest.importorskip("torch")
     pytest.importorskip({"amd": "rocm.bindings", "nvidia": "cuda.bindings"}[vendor])
     print(number, tmp_path, file=server.stdin, flush=True)
     if status := int(server.stdout.readline()):

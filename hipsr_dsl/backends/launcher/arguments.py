@@ -14,7 +14,6 @@ from hipsr_dsl.launcher_abi import DLTensor
 from hipsr_dsl.signature import DIVISOR, LARGE_BYTES
 
 MAX_ITEMS = 256  # Launches with more take the general path.
-_DLPACK_CPU = 1
 _NUMPY_FLAGS = 0x100 | 0x400 | 0x80000000  # Aligned; writeable; warn on write.
 _HASH_MULTIPLIER = 0x9E3779B97F4A7C15
 
@@ -188,7 +187,6 @@ def _read_torch(library: Library) -> None:
     _give_up_if(
         code, code.is_set(code.call_address(code.context["torch_to_dltensor"], "i32", source, tensor.address))
     )
-    code.return_if(code.compare("ne", tensor["device_type"], _DLPACK_CPU), FALSE)
     address = code.add(tensor["data"], tensor["byte_offset"])
     # A lazily negated view is the imaginary part of a conjugate, so it is never aligned.
     with code.unless(_is_divisible(code, address)):
@@ -199,7 +197,8 @@ def _read_torch(library: Library) -> None:
         )
     itemsize = code.binary("udiv", code.widen(tensor["bits"]), 8)
     layout = address, code.widen(tensor["ndim"]), tensor["shape"], tensor["strides"], itemsize, itemsize
-    facts = _packed(code, tensor["code"], tensor["bits"], tensor["lanes"])
+    device = (code.resize(tensor[name], "i8") for name in ("device_type", "device_id"))
+    facts = _packed(code, tensor["code"], tensor["bits"], tensor["lanes"], *device)
     code.ret(code.call("add_tensor", "i1", reading, source, *layout, facts))
 
 

@@ -10,14 +10,14 @@ from __future__ import annotations
 from hipsr_dsl.backends.launcher.arguments import MAX_ITEMS, Argument, Reading, mix_into_sizes, type_of
 from hipsr_dsl.backends.launcher.writing import NULL, Library, Record, Routine
 from hipsr_dsl.backends.llvm.builder import FALSE, TRUE, Value, i32, i64
-from hipsr_dsl.launcher_abi import Guard, Launch, Plan, Slot
+from hipsr_dsl.launcher_abi import GpuCode, Guard, Launch, Plan, Slot
 
 _LEADING_ARGUMENTS = 3
 _AXIS_LIMIT = 1 << 31
 
 
 def write(library: Library) -> None:
-    for write_routine in (_key, _read_grid, _guards_hold, _follow_plan, _dispatch):
+    for write_routine in (_key, _read_grid, _guards_hold, _launch_on_gpu, _follow_plan, _dispatch):
         write_routine(library)
 
 
@@ -110,6 +110,35 @@ def _guards_hold(library: Library) -> None:
     code.ret(code.compare("eq", verdict, code.context["true"]))
 
 
+def _launch_on_gpu(library: Library) -> None:
+    """False if nothing was launched. The general path then changes the device, or names the failure."""
+    code = Routine(library, "launch_on_gpu", "i1", gpu="ptr", slots="ptr", count="i64", axes="ptr")
+    gpu, (slots, count, axes) = Record(code, code.parameters[0], GpuCode), code.parameters[1:]
+    grid, limits = (
+        [code.load("i32", code.offset(array, "i32", axis)) for axis in range(3)]
+        for array in (axes, gpu.at("largest_grid"))
+    )
+    for size, limit in zip(grid, limits, strict=True):
+        code.return_if(code.compare("ugt", size, limit), FALSE)
+    current = code.variable(i64(0))
+    code.return_if(code.is_set(code.call_address(gpu["get_current"], "i32", current.slot)), FALSE)
+    code.return_if(code.compare("ne", current.get(), gpu["current"]), FALSE)
+    number = code.call("PyObject_CallNoArgs", "ptr", gpu["current_stream"])
+    with code.when(code.is_null(number)):
+        code.call("PyErr_Clear", "void")
+        code.ret(FALSE)
+    stream = code.call("PyLong_AsVoidPtr", "ptr", number)
+    code.call("Py_DecRef", "void", number)
+    pointers = code.allocate(f"[{MAX_ITEMS} x ptr]")  # The runtime reads the low bytes of each slot.
+    with code.count(0, count) as index:
+        code.store(code.offset(slots, "i64", index), code.offset(pointers, "ptr", index))
+    shape = *grid, gpu["threads"], i32(1), i32(1), gpu["dynamic_lds"]
+    state = code.call("PyEval_SaveThread", "ptr")  # A launch waits while the GPU's queue is full.
+    status = code.call_address(gpu["launch"], "i32", gpu["function"], *shape, stream, pointers, NULL)
+    code.call("PyEval_RestoreThread", "void", state)
+    code.ret(code.compare("eq", status, 0))
+
+
 def _follow_plan(library: Library) -> None:
     code = Routine(library, "follow_plan", "ptr", plan="ptr", reading="ptr", axes="ptr")
     plan, reading = Record(code, code.parameters[0], Plan), Record(code, code.parameters[1], Reading)
@@ -122,6 +151,9 @@ def _follow_plan(library: Library) -> None:
             code.store(code.cast("fptrunc", code.bitcast(value, "double"), "float"), destination)
     with code.when(code.is_set(plan["versioned_count"])):
         _increment_versions(code, plan, reading)
+    with code.when(code.is_set(gpu := plan["gpu_code"])):
+        has_launched = code.call("launch_on_gpu", "i1", gpu, slots, plan["slot_count"], code.parameters[2])
+        code.ret(_new_reference(code, code.select(has_launched, plan["result"], code.context["none"])))
     launch = code.new(Launch)
     launch["slots"], launch["grid"] = slots, code.parameters[2]
     for name in ("code", "threads", "prefers_openmp"):
