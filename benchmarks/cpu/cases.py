@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numba_kernels
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -32,13 +31,15 @@ class Case:
     def name(self):
         return self.ours.__name__
 
-    def inputs(self, shape, dtype):
-        torch.manual_seed(0)
+    def inputs(self, shape, dtype, seed=0):
+        torch.manual_seed(seed)
         tensors = [torch.randn(each).to(dtype) for each in self.input_shapes(*shape)]
         return [*tensors, torch.randint(shape[1], shape[:1])] if self.ours is cross_entropy else tensors
 
     def contestants(self, inputs):
         """Every contestant allocates its result, and reads the same memory."""
+        import numba_kernels  # `benchmarks/hardware` uses these cases where there is no Numba.
+
         compiled = torch.compile(self.eager, dynamic=False)
         runs = {"hipsr": lambda: self.ours(*inputs), "eager": lambda: self.eager(*inputs)}
         if inputs[0].dtype == torch.float32:
