@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import ast
+import functools
 from collections.abc import Iterable
 
 Names = frozenset[str]
 
 
 def _names(node: ast.AST, context: type[ast.expr_context]) -> Names:
-    return frozenset(
-        each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, context)
-    )
+    return frozenset(each.id for each in _name_nodes(node) if isinstance(each.ctx, context))
+
+
+@functools.lru_cache(maxsize=4096)  # Each statement of a loop is visited several times.
+def _name_nodes(node: ast.AST) -> list[ast.Name]:
+    return [each for each in ast.walk(node) if isinstance(each, ast.Name)]
 
 
 class Liveness:
