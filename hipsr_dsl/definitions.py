@@ -7,11 +7,13 @@ a guess about where to look can fail, but it cannot yield another function.
 from __future__ import annotations
 
 import ast
-import ctypes
+import contextlib
 import dis
 import functools
+import gc
 import inspect
 import io
+import itertools
 import linecache
 import os
 import re
@@ -133,16 +135,28 @@ def _lingering_texts(code: CodeType) -> Iterator[str]:
         if readline := sys.modules.get("readline"):
             count = readline.get_current_history_length()
             yield "\n".join(readline.get_history_item(n + 1) or "" for n in range(count))
-        yield _consumed_input().decode(errors="replace")
+        if stat.S_ISREG(os.fstat(0).st_mode):
+            yield os.pread(0, _LONGEST_INPUT, 0).decode(errors="replace")
+    yield from _parsed_definitions(code.co_name)
 
 
-def _consumed_input() -> bytes:
-    """What can still be had of standard input: all of a file, or the last of a pipe that C has buffered."""
-    if stat.S_ISREG(os.fstat(0).st_mode):
-        return os.pread(0, _LONGEST_INPUT, 0)
-    libc = ctypes.CDLL(None)
-    if not hasattr(libc, "gnu_get_libc_version"):
-        return b""
-    file = ctypes.POINTER(ctypes.c_size_t).in_dll(libc, "stdin")
-    start, end = file[7], file[8]  # `_IO_buf_base` and `_IO_buf_end`, which are part of glibc's ABI.
-    return ctypes.string_at(start, end - start).partition(b"\0")[0] if start else b""
+def _parsed_definitions(name: str) -> Iterator[str]:
+    """While CPython runs text that it has just parsed, it holds a list with the bytes of every token."""
+    for held in gc.get_objects():
+        if type(held) is list and held and type(held[0]) is bytes:
+            tokens = [token.decode(errors="replace") for token in held if type(token) is bytes]
+            for start, pair in enumerate(itertools.pairwise(tokens)):
+                if pair == ("def", name):
+                    with contextlib.suppress(SyntaxError, ValueError):
+                        yield ast.unparse(ast.parse("\n".join(_lines_of(tokens[start:]))))
+
+
+def _lines_of(tokens: Sequence[str]) -> Iterator[str]:
+    """One compound statement. A line's end is an empty token, and so is each change of indentation."""
+    depth, words = 0, list[str]()
+    for is_layout, run in itertools.groupby(tokens, key=lambda token: token[:1] in ("", "#")):
+        if not is_layout:
+            words = list(run)
+            yield " " * depth + " ".join(words)
+        elif (depth := depth + (1 if words[-1] == ":" else 1 - len(list(run)))) <= 0:
+            return

@@ -122,6 +122,8 @@ def _why(store: Store, arguments: Arguments) -> None:
         rows.append([entry.id[:SHORT_ID], entry.artifact.name, entry.artifact.target, against, reason])
     if arguments.json:
         return print_json(reports)
+    if not rows:
+        return print(f"There are no such kernels in {store.directory}", file=sys.stderr)
     return print_table(rows, ["ID", "name", "target", "against", "why"], optional=["target", "against"])
 
 

@@ -1,0 +1,150 @@
+"""Kernels are defined in many places, and files are saved in many ways."""
+
+import code
+import importlib
+import linecache
+import os
+import sys
+
+import numpy as np
+import pytest
+
+import hipsr_dsl as hipsr
+import hipsr_dsl.language as tl
+
+DEFINITION = "@hipsr.kernel\ndef put(out):\n    tl.store(out, {})\n\n"
+SESSION = "".join(DEFINITION.format(n) + "_ = put[(1,)](x := np.zeros(1)); print('got', x)\n" for n in (1, 2))
+SAVED = '''\
+import hipsr_dsl as hipsr
+import hipsr_dsl.language as tl
+
+if True:
+    @hipsr.kernel
+    def größe(maß, länge: tl.constexpr = 4):
+        """A docstring
+that leaves the indentation."""
+# So does this comment, with an é.
+        zähler = tl.arange(0, länge)
+        tl.store(maß + zähler, \\
+  zähler * 2)
+'''
+
+
+def result_of(kernel):
+    kernel[(1,)](out := np.zeros(1))
+    return out[0]
+
+
+@pytest.fixture
+def import_saved(tmp_path, monkeypatch):
+    def load(data):
+        folder = tmp_path / 'a "földer" 目录'
+        folder.mkdir(exist_ok=True)
+        (folder / "módulo.py").write_bytes(data)
+        monkeypatch.syspath_prepend(folder)
+        monkeypatch.setattr(sys, "dont_write_bytecode", True)
+        sys.modules.pop("módulo", None)
+        return importlib.import_module("módulo")
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        SAVED.encode(),
+        SAVED.encode("utf-8-sig"),
+        SAVED.replace("\n", "\r\n").encode("utf-8-sig"),
+        SAVED.replace("\n", "\r").encode(),
+        SAVED.replace("    ", "\t").rstrip().encode(),
+        SAVED.replace("if True", "\f\nif True").encode(),
+        ("# -*- coding: latin-1 -*-\n" + SAVED).encode("latin-1"),
+    ],
+    ids=["plain", "BOM", "CRLF", "CR", "tabs", "form feed", "Latin-1"],
+)
+def test_however_a_file_is_saved(data, import_saved, target):
+    compiled = import_saved(data).größe[(1,)](x := np.zeros(4))
+    assert (x.tolist(), compiled.name, compiled.outs) == ([0, 2, 4, 6], "größe", ["maß"])
+
+
+def test_a_file_edited_after_its_import_does_not_change_the_kernel(import_saved, python):
+    module = import_saved((python.prelude + DEFINITION.format(1)).encode())
+    with open(module.__file__, "w") as file:
+        file.write(python.prelude + DEFINITION.format(22))
+    assert result_of(module.put) == 1
+
+
+def test_a_notebook_cell_is_run_again_with_a_new_body():
+    names = {"hipsr": hipsr, "tl": tl}
+    for value in (1, 2):  # This is how IPython keeps a cell's text.
+        linecache.cache["<cell>"] = 0, None, DEFINITION.format(value).splitlines(True), "<cell>"
+        exec(compile("".join(linecache.cache["<cell>"][2]), "<cell>", "exec"), names)
+        assert result_of(names["put"]) == value
+
+
+def test_an_embedded_console():
+    console = code.InteractiveConsole({"hipsr": hipsr, "tl": tl})
+    for value in (1, 2):
+        for line in DEFINITION.format(value).split("\n"):
+            console.push(line)
+        assert result_of(console.locals["put"]) == value
+
+
+def test_exec_of_a_string():
+    names = {"hipsr": hipsr, "tl": tl}
+    for value in (1, 2):
+        source = DEFINITION.format(value)
+        exec(source, names)
+        assert result_of(names["put"]) == value
+
+
+def test_exec_of_a_string_that_nothing_keeps():
+    lines = [
+        "@hipsr.kernel",
+        "def put(out):  # A comment.",
+        "    total = 0",
+        "    for i in range(5):",
+        "        if i > 2: total += 100",
+        "",
+        "        if i % 2:",
+        "            total += (i *  # Another.",
+        "  2)",
+        "    tl.store(out, total + len('#'))",
+        "after = 1",
+    ]
+    exec("\n".join(lines), names := {"hipsr": hipsr, "tl": tl})
+    assert result_of(names["put"]) == 209
+
+
+def test_a_kernel_whose_text_is_gone_names_the_remedy():
+    names = {"hipsr": hipsr, "tl": tl}
+    exec(compile(DEFINITION.format(12345), "<gone>", "exec"), names)
+    with pytest.raises(hipsr.CompileError, match=r"(?s)source of `put` cannot be found.*exec\(source\)"):
+        result_of(names["put"])
+
+
+@pytest.mark.parametrize("option", ["-c", "-", "-i"])
+def test_a_program_on_the_command_line_or_in_a_pipe(python, option):
+    text = python.prelude + SESSION
+    printed = python(None, "-c", text) if option == "-c" else python(None, option, stdin=text)
+    assert printed == "got [1.]\ngot [2.]"
+
+
+def test_the_prompt_on_a_terminal(python):
+    pytest.importorskip("readline")
+    script = """
+import pty
+child, terminal = pty.fork()
+if child == 0:
+    os.execv(sys.executable, [sys.executable, "-q"])
+shown = b""
+for line in sys.stdin.read().splitlines():
+    seen = shown.count(b">>> ") + shown.count(b"... ")
+    os.write(terminal, line.encode() + b"\\n")
+    while shown.count(b">>> ") + shown.count(b"... ") <= max(seen, 1):
+        shown += os.read(terminal, 4096)
+print(shown.decode())
+"""
+    variables = {"HOME": os.devnull, "TERM": "dumb", "PYTHON_BASIC_REPL": "1"}
+    shown = python(script, stdin=python.prelude + SESSION, **variables)
+    assert "got [1.]" in shown and "got [2.]" in shown
