@@ -1,6 +1,6 @@
 """Trains a small network with our forward and backward kernels, under DistributedDataParallel.
 
-torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/train_ddp.py
+HIPSR_NUM_THREADS=1 torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/train_ddp.py
 """
 
 import copy

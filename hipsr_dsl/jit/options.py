@@ -43,7 +43,8 @@ def options_for(
                 f"{kernel_name}() has no parameter `{name}`, nor is that a launch option. "
                 f"Its parameters are {', '.join(signature)}"
             )
-    chosen: dict[str, Any] = {}
+    is_nvidia = not isinstance(target, CpuTarget) and target.vendor == "nvidia"
+    chosen: dict[str, Any] = {"num_stages": 3} if is_nvidia else {}  # As in Triton.
     for name in _OPTIONS:
         spec = signature.get(name)  # A constexpr parameter with an option's name serves as both.
         value = spec.value if isinstance(spec, ConstantSpec) else keywords.get(name)

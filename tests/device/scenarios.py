@@ -242,6 +242,21 @@ def pytorch_tensors_take_its_current_stream_and_repeat_natively(vendor):
 
 
 @scenario("nvidia")
+def shared_memory_is_asked_for_at_each_launch(vendor):
+    @hipsr.kernel
+    def reverse(x, SIZE: tl.constexpr):
+        i = tl.arange(0, SIZE)
+        tl.store(x + i, tl.gather(tl.load(x + i), SIZE - 1 - i, 0))
+
+    gpu = start(vendor)
+    x = gpu.array(range(16384))
+    compiled = reverse[(1,)](x, 16384, num_warps=32)
+    gpu.finish()
+    assert gpu.launches[0].lds_bytes == compiled.resources["lds_bytes"] > 48 << 10
+    assert x.host.tolist() == list(range(16383, -1, -1))
+
+
+@scenario("nvidia")
 def later_gpus_get_the_newest_ptx_that_fits(vendor):
     gpu = start(vendor)
     gpu.targets = "sm_100", "sm_120"

@@ -152,11 +152,8 @@ class Runtime:
                 packed = packed.ljust(place.start) + ctypes.string_at(address, place.stop - place.start)
         assert len(packed) == max((place.stop for place in function.arguments.values()), default=0)
         arguments = {name: packed[place] for name, place in function.arguments.items()}
-        self.launches.append(
-            SimpleNamespace(
-                grid=grid, stream=stream, device=self.current, arguments=arguments, is_native=not extra
-            )
-        )
+        seen = {"grid": grid, "stream": stream, "device": self.current, "arguments": arguments}
+        self.launches.append(SimpleNamespace(**seen, lds_bytes=low(lds), is_native=not extra))
         self._queue(stream).append(lambda: module.simulated.launch_packed(grid, packed))
 
     def wait_for(self, stream):

@@ -84,6 +84,20 @@ def test_dots_use_tensor_cores(assemble, monkeypatch, dtype, instruction):
     assert (out == a @ b).all()
 
 
+def test_shared_memory_goes_past_48_kib(assemble):
+    compiled = gallery_launch("matmul", np.float16, 16).compile("sm_90", num_stages=6)
+    assert compiled.resources["lds_bytes"] >= 96 << 10 and ".extern .shared" in assemble(compiled)
+
+
+def test_the_assembler_may_not_fuse_what_the_user_keeps_apart():
+    @hipsr.kernel
+    def square_less_one(x):
+        tl.store(x, tl.load(x) * tl.load(x) - 1)
+
+    ptx = square_less_one.compile(np.ones(1, np.float32), target="sm_90", enable_fp_fusion=False).asm["isa"]
+    assert re.findall(r"\t(?:mul|add|sub|fma)(\S*)\.f32", ptx) == [".rn", ".rn"]
+
+
 @pytest.mark.parametrize("dtype", [np.int8, np.int32, np.uint64, np.float16, ml_dtypes.bfloat16, np.float64])
 def test_atomics_assemble(assemble, dtype):
     @hipsr.kernel

@@ -25,6 +25,9 @@ class Nvidia(Vendor):
     def open_kernel(
         self, module: Module, program: Program, parameters: Sequence[tuple[str, str, str]]
     ) -> Code:
+        # Beside a dot of 16-bit floats, subnormal exponentials are noise, and cost three instructions each.
+        is_coarse = any(op.name == "dot" and op.operands[0].type.bits <= 16 for op in program.body.walk())
+        self._exp2 = "ex2.approx.ftz.f32" if is_coarse else "ex2.approx.f32"
         suffix = f'nounwind "nvvm.reqntid"="{self.workgroup.threads}"'
         return Code(module, symbol_for(program.name), parameters, prefix="ptx_kernel", suffix=suffix)
 
@@ -92,7 +95,7 @@ class Nvidia(Vendor):
     def elementwise(self, op: Op, operands: Values) -> Value:
         code, types = self.code, (op.operands[0].type.element, op.result.type.element)
         if (op.name, types[0]) in NATIVE_MATH:
-            return self._call("ex2.approx.f32", "float", *operands)
+            return self._call(self._exp2, "float", *operands)
         if op.name == "arith.truncf" and types == ("f32", "bf16"):
             return code.cast("bitcast", code.cast("fptrunc", operands[0], "bfloat"), "i16")
         return super().elementwise(op, operands)
