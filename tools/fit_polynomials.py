@@ -114,6 +114,14 @@ FITS = {
         ROOT2 - 1,
         both(7, 19),
     ),
+    "LOG1P_WIDE": Fit(
+        "The same, for the mantissas that AVX-512 gives",
+        lambda f: (mp.log1p(f) - f) / f**2,
+        lambda f: f**2 / mp.log1p(f),
+        -0.25,
+        0.5,
+        {"float32": 7},
+    ),
     "LOG_RATIO": Fit(
         "atanh(s) = s + s**3 / 3 + s**5 P(s**2)",
         of_square(lambda s: (mp.atanh(s) - s - s**3 / 3) / s**5),
@@ -129,6 +137,14 @@ FITS = {
         0,
         LARGEST_ANGLE**2,
         both(2, 6),
+    ),
+    "SIN_WIDE": Fit(
+        "The same, up to a little over a quarter turn",
+        of_square(lambda a: (mp.sin(a) - a) / a**3),
+        of_square(lambda a: a**3 / mp.sin(a)),
+        0,
+        1.6**2,
+        both(3, 7),
     ),
     "COS": Fit(
         "cos(a) = 1 + a**2 P(a**2)",
@@ -162,13 +178,47 @@ FITS = {
         6 - 0.875,
         both(6, 17),
     ),
+    "ERFC_SCALED": Fit(
+        "exp(x**2) erfc(x) = P((x - 3.75) / (x + 3.75)) / (x + 0.5)",
+        lambda t: (lambda x: mp.exp(x**2) * mp.erfc(x) * (x + 0.5))(3.75 * (1 + t) / (1 - t)),
+        lambda t: 1,
+        -1,
+        1,
+        {"float64": 23},
+    ),
+    "ERFINV_NEAR": Fit(
+        "erfinv(x) = x P(x**2), up to 0.5",
+        of_square(lambda x: mp.erfinv(x) / x),
+        lambda z: 1,
+        0,
+        0.25,
+        {"float64": 13},
+    ),
+    "LOG_GAMMA": Fit(
+        "log gamma(1 + t) = t (t - 1) P(t - 0.5)",
+        lambda u: mp.loggamma(1.5 + u) / (u**2 - 0.25),
+        lambda u: 2,
+        -0.5,
+        0.5,
+        {"float64": 20},
+    ),
+    "STIRLING": Fit(
+        "log gamma(x) = (x - 0.5) log x - x + log(2 pi) / 2 + P(1 / x**2) / x, from 8 on",
+        of_square(
+            lambda y: (mp.loggamma(1 / y) + (1 / y - 0.5) * mp.log(y) + 1 / y - mp.log(2 * mp.pi) / 2) / y
+        ),
+        mp.sqrt,
+        0,
+        1 / 64,
+        {"float64": 5},
+    ),
 }
 
 
-def split(number: mp.mpf, dtype: str) -> tuple[float, float]:
-    """The nearest float, and the nearest to what that leaves."""
-    rounded = np.dtype(dtype).type
-    return float(rounded(number)), float(rounded(number - float(rounded(number))))
+def split(number: mp.mpf, dtype: str, parts: int = 2) -> tuple[float, ...]:
+    """The nearest float, the nearest to what that leaves, and so on."""
+    nearest = float(np.dtype(dtype).type(number))
+    return (nearest, *split(number - nearest, dtype, parts - 1)) if parts else ()
 
 
 def two_over_pi_tables() -> list[str]:
@@ -202,6 +252,9 @@ def main() -> None:
     constants = {"LN2": mp.ln2, "LOG10_E": 1 / mp.ln10, "LN10": mp.ln10}
     for name, number in {**constants, "HALF_PI": mp.pi / 2, "TWO_OVER_PI": 2 / mp.pi}.items():
         lines.append(f"{name} = {{float32: {split(number, 'float32')}, float64: {split(number, 'float64')}}}")
+    lines.append(
+        f"PI_IN_THREE = {{float32: {split(+mp.pi, 'float32', 3)}, float64: {split(+mp.pi, 'float64', 3)}}}"
+    )
     OUTPUT.write_text("\n".join([*lines, *two_over_pi_tables(), ""]))
 
 

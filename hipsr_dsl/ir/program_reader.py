@@ -48,6 +48,7 @@ _KEPT_ATTRIBUTES = (
     "offsets",
     "num_stages",
     "volatile",
+    "rare",
 )
 
 

@@ -230,12 +230,18 @@ def minimum(left: Any, right: Any, propagate_nan: bool = False) -> tensor:
 
 def math_op(name: str, *values: Any, floats_only: bool = False) -> tensor:
     """`math.<name>` in the operands' common type. With `floats_only`, Python integers count as floats."""
-    if floats_only:
-        values = tuple(float(value) if isinstance(value, int) else value for value in values)
-    operands = broadcast_together(*unify(*values))
-    first = operands[0]
-    if floats_only and first.dtype.kind != "float":
+    operands = float_operands(*values) if floats_only else broadcast_together(*unify(*values))
+    return emit(f"math.{name}", operands, operands[0].dtype, operands[0].shape)
+
+
+def float_operands(*values: Any) -> list[tensor]:
+    """In one type and shape."""
+    operands = broadcast_together(
+        *unify(*(float(each) if isinstance(each, int) else each for each in values))
+    )
+    if operands[0].dtype.kind != "float":
         raise CompileError(
-            f"this function takes floats, but it is given {describe(first)}", "Convert it: x.to(tl.float32)"
+            f"this function takes floats, but it is given {describe(operands[0])}",
+            "Convert it: x.to(tl.float32)",
         )
-    return emit(f"math.{name}", operands, first.dtype, first.shape)
+    return operands

@@ -49,5 +49,10 @@ def math_builtin(name: str, op: str, doc: str = "") -> Callable[..., Any]:
         return math_op(op, x, y, floats_only=True)
 
     apply: Callable[..., Any] = binary if op in ("atan2", "copysign", "powf") else unary
-    apply.__name__, apply.__qualname__, apply.__doc__ = name, name, doc
-    return builtin(apply)
+    return named_builtin(name, apply, doc)
+
+
+def named_builtin(name: str, function: Function, doc: str = "") -> Function:
+    """For one of a family that a factory makes: messages and cache keys tell them apart by name."""
+    function.__name__, function.__qualname__, function.__doc__ = name, name, doc
+    return builtin(function)

@@ -8,7 +8,7 @@ from hipsr_dsl.ir import mlir
 from hipsr_dsl.language.elementary import error_functions, exponentials, logarithms, powers, trigonometry
 from hipsr_dsl.passes.rewriting import as_tensor, before, constant_of, element_name, replace
 from hipsr_dsl.source import DeviceFunction
-from hipsr_dsl.targets import Target
+from hipsr_dsl.targets import CpuTarget, Target
 
 Native = Collection[tuple[str, str]]
 
@@ -23,6 +23,7 @@ _LIBRARY = {
     }.items()
     for name in names.split()
 }
+_ON_THE_CPU = {"math.sin": trigonometry.usually_short_sin, "math.cos": trigonometry.usually_short_cos}
 _FROM_NATIVE = {
     "math.exp": ("math.exp2", exponentials.exp_from_exp2),
     "math.log": ("math.log2", logarithms.log_from_log2),
@@ -34,11 +35,13 @@ def expand_math(module: mlir.ir.Module, target: Target, native: Native = ()) -> 
     for op in mlir.walk(module.operation):
         if op.name in _LIBRARY and (op.name, element_name(op.result)) not in native:
             with before(op, target) as builder:
-                result = builder.call(_function_for(op, native), *map(as_tensor, op.operands)).handle
+                result = builder.call(_function_for(op, target, native), *map(as_tensor, op.operands)).handle
             replace(op, result)
 
 
-def _function_for(op: mlir.ir.Operation, native: Native) -> DeviceFunction:
+def _function_for(op: mlir.ir.Operation, target: Target, native: Native) -> DeviceFunction:
+    if isinstance(target, CpuTarget) and op.name in _ON_THE_CPU:
+        return _ON_THE_CPU[op.name]
     if op.name in _FROM_NATIVE:
         instruction, function = _FROM_NATIVE[op.name]
         if (instruction, element_name(op.result)) in native:

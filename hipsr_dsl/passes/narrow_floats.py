@@ -67,12 +67,8 @@ def _convert(op: mlir.ir.Operation) -> tensor:
         x = convert(x, integer_dtype(x.dtype.primitive_bitwidth, signed=False))
     if not (_is_narrow(to) or toward_zero):
         return convert(x, to)
-    # An integer that float32 cannot hold is out of range for every narrow type but bfloat16.
-    may_round_twice = x.dtype is dtypes.float64 or (
-        x.dtype.is_int() and x.dtype.itemsize > 2 and to is dtypes.bfloat16
-    )
     if _is_narrow(to):
-        x = call(conversions.to_odd_float32, x) if may_round_twice else convert(x, dtypes.float32)
+        x = call(conversions.to_odd_float32, x) if x.dtype is dtypes.float64 else convert(x, dtypes.float32)
     return call(conversions.narrowed, x, to, toward_zero)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hipsr_dsl.backends.cpu import storing
+from hipsr_dsl.backends.cpu import avx512, storing
 from hipsr_dsl.backends.cpu.fusing import Schedule
 from hipsr_dsl.backends.cpu.in_place import update_in_place
 from hipsr_dsl.backends.cpu.kernel import write_kernel
@@ -11,15 +11,22 @@ from hipsr_dsl.backends.cpu.scratch import Scratch
 from hipsr_dsl.backends.cpu.staging import stage_operands
 from hipsr_dsl.backends.llvm import toolchain
 from hipsr_dsl.backends.output import Output
+from hipsr_dsl.ir import mlir
 from hipsr_dsl.ir.program import Program
 from hipsr_dsl.passes.advance_pointers import advance_pointers
 from hipsr_dsl.passes.math_expansion import expand_math
 from hipsr_dsl.passes.narrow_floats import promote_narrow_floats
 from hipsr_dsl.passes.simplify import simplify
 from hipsr_dsl.signature import Options
-from hipsr_dsl.targets import CpuTarget
+from hipsr_dsl.targets import CpuTarget, Target
 
-PIPELINE = [advance_pointers, promote_narrow_floats, expand_math, simplify]
+
+def legalise_math(module: mlir.ir.Module, target: Target) -> None:
+    assert isinstance(target, CpuTarget)
+    expand_math(module, target, native=avx512.native_math(target))
+
+
+PIPELINE = [advance_pointers, promote_narrow_floats, legalise_math, simplify]
 
 _PLANNING = [
     storing.bound_depth,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from hipsr_dsl.backends.cpu import memory
 from hipsr_dsl.backends.cpu.frame import Frame, held_as
@@ -86,10 +86,21 @@ class Evaluator:
                 return self._read(*operands[0], computed=self(*operands[1]))
             case "arith.select" if (condition := self(*operands[0]).known) is not None:
                 return self(*operands[1 if condition else 2])
+            case "arith.select" if "rare" in op.attributes:
+                return self._select_rarely(op, *operands)
         values = []
         for operand in operands:  # Not a comprehension, which would be one more frame at each level.
             values.append(self(*operand))
         return self.frame.elementwise(op, values)
+
+    def _select_rarely(self, op: Op, condition: Element, rare: Element, usual: Element) -> llvm.Value:
+        """The rare side is computed only if some lane takes it."""
+        code, chosen = self.frame.code, self(*condition)
+        result = code.variable(self.vector(*usual) if chosen.lanes > 1 else self(*usual))
+        with code.when(code.compare("ne", code.bitcast(chosen, f"i{chosen.lanes}"), 0)):
+            inside = replace(self, known=dict(self.known))
+            result.set(self.frame.elementwise(op, [chosen, inside(*rare), result.get()]))
+        return result.get()
 
     def _load(self, op: Op, point: Point) -> llvm.Value:
         base, offsets, mask, other = op.operands

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from hipsr_dsl.backends.cpu import avx512
 from hipsr_dsl.backends.cpu.division import DIVISIONS, divide_as_floats
 from hipsr_dsl.backends.cpu.scratch import Buffer
 from hipsr_dsl.backends.llvm import builder as llvm
@@ -48,6 +49,8 @@ class Frame:
         spread = [self.code.splat(operand, lanes) for operand in operands]
         if op.name in DIVISIONS and lanes > 1 and op.result.type.bits <= 32 and operands[1].known is None:
             return divide_as_floats(self.code, op.name, *spread)
+        if op.name in avx512.FUNCTIONS:  # For other targets, the math library has replaced these.
+            return avx512.lower(self.code, op.name, spread[0])
         return lower_elementwise(self.code, op, spread, self.options.enable_fp_fusion)
 
     def combine(

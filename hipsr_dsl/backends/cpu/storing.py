@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from hipsr_dsl.analysis.effects import WRITES, Aliasing, accesses_in
+from hipsr_dsl.backends.cpu import avx512
 from hipsr_dsl.backends.cpu.blocking import choose_blocking
 from hipsr_dsl.backends.cpu.editing import Editor
 from hipsr_dsl.backends.cpu.linear import contiguous_axis, divides_into_runs, form_along, is_contiguous
@@ -49,6 +50,7 @@ _INDEX_ARITHMETIC = {
     )
 }
 _COSTS = {"arith.divf": 6, "arith.remf": 50, "math.sqrt": 8, "gather": 8}
+_COSTS |= dict.fromkeys(avx512.FUNCTIONS, 12)
 _COSTS |= {f"arith.{name}": 12 for name in ("divsi", "divui", "remsi", "remui")}
 LOOPS = ("for", "while")
 

@@ -83,11 +83,7 @@ def narrowed(x, dtype, toward_zero):
 
 @DeviceFunction
 def to_odd_float32(x):
-    """A float64 or an integer, rounded to odd: rounding that again gives what one rounding of `x` would."""
-    if x.dtype.is_int() and x.dtype.primitive_bitwidth == 64:
-        sticky = (x | ((x & 0x7FF) + 0x7FF)) >> 11 << 11
-        x = tl.where(tl.abs(x.to(tl.float64)) < 2.0**53, x, sticky)
-    wide = x.to(tl.float64)
-    bits = truncated_bits(wide, tl.float32)
-    is_inexact = bits.to(tl.float32, bitcast=True).to(tl.float64) != wide
+    """A float64, rounded to odd: rounding that again gives what one rounding of `x` would."""
+    bits = truncated_bits(x, tl.float32)
+    is_inexact = bits.to(tl.float32, bitcast=True).to(tl.float64) != x
     return (bits | is_inexact.to(tl.uint32)).to(tl.float32, bitcast=True)

@@ -7,6 +7,7 @@ from hipsr_dsl.language.elementary.floats import (
     FORMATS,
     at_least,
     bits_of,
+    clamped,
     exact_product,
     exact_sum,
     flip_sign,
@@ -14,12 +15,14 @@ from hipsr_dsl.language.elementary.floats import (
     polynomial,
     sign_bit,
 )
-from hipsr_dsl.language.elementary.primitives import copysign, rint
+from hipsr_dsl.language.elementary.primitives import copysign, rint, where_rarely
 from hipsr_dsl.language.elementary.tables import (
     ATAN,
     COS,
     HALF_PI,
+    PI_IN_THREE,
     SIN,
+    SIN_WIDE,
     TWO_OVER_PI,
     TWO_OVER_PI_DIGITS,
     TWO_OVER_PI_WINDOWS,
@@ -27,6 +30,7 @@ from hipsr_dsl.language.elementary.tables import (
 from hipsr_dsl.source import DeviceFunction
 
 SHIFTER = FORMATS[tl.float64].shifter
+LARGEST_SHORT_ANGLE = 2.0**18
 
 
 @DeviceFunction
@@ -122,6 +126,37 @@ def sin(x):
 def cos(x):
     quarters, angle = reduce_angle(x)
     return sine_after(quarters + 1, angle)
+
+
+@DeviceFunction
+def sine_of_difference(size, half_turns):
+    """sin(size - pi half_turns), where that angle is at most a little over a quarter turn."""
+    angle = size
+    for part in tl.static_range(3):
+        angle = tl.fma(half_turns, -PI_IN_THREE[size.dtype][part], angle)
+    square = angle * angle
+    sine = tl.fma(angle * square, polynomial(square, SIN_WIDE), angle)
+    return clamped(sine, -1.0, 1.0)  # Else rounding could make sqrt(1 - cos(x)**2) a NaN.
+
+
+@DeviceFunction
+def usually_short_sin(x):
+    """For a back end that can skip the long reduction, which only very large angles need."""
+    size = tl.abs(x)
+    shifter: tl.constexpr = FORMATS[x.dtype].shifter
+    shifted = tl.fma(size, 1 / math.pi, shifter)
+    short = flip_sign(sine_of_difference(size, shifted - shifter), bits_of(shifted))
+    short = (bits_of(short) ^ bits_of(x) ^ bits_of(size)).to(x.dtype, bitcast=True)
+    return where_rarely(size > LARGEST_SHORT_ANGLE, sin(x), short)
+
+
+@DeviceFunction
+def usually_short_cos(x):
+    size = tl.abs(x)
+    shifter: tl.constexpr = FORMATS[x.dtype].shifter
+    shifted = tl.fma(size, 1 / math.pi, 0.5) + shifter
+    short = flip_sign(sine_of_difference(size, shifted - shifter - 0.5), bits_of(shifted))
+    return where_rarely(size > LARGEST_SHORT_ANGLE, cos(x), short)
 
 
 @DeviceFunction

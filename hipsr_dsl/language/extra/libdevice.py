@@ -1,6 +1,12 @@
 """The functions of CUDA's libdevice and AMD's OCML, on every target. `docs/math.md` gives their errors."""
 
 # ruff: noqa: F401
+import hipsr_dsl.language as tl
+from hipsr_dsl.ir_builder import arithmetic, casts
+from hipsr_dsl.ir_builder.builder import current
+from hipsr_dsl.language.elementary import error_functions, exact, gamma, integers, powers, trigonometry
+from hipsr_dsl.language.elementary.floats import INF, sign_bit
+from hipsr_dsl.language.elementary.integers import brev, byte_perm, clz, ffs, mul24, mulhi, popc, sad
 from hipsr_dsl.language.elementary.primitives import copysign, rint, trunc
 from hipsr_dsl.language.elementwise import (
     abs,
@@ -17,16 +23,29 @@ from hipsr_dsl.language.elementwise import (
     sin,
     sqrt,
 )
-from hipsr_dsl.language.registry import math_builtin
+from hipsr_dsl.language.registry import builtin, math_builtin, named_builtin
+
+
+def _of_floats(name, function, doc, in_float64=False):
+    """The builtin that calls `function` with floats of one type and shape, at least as wide as float32."""
+
+    def apply(*values):
+        operands = arithmetic.float_operands(*values)
+        given = operands[0].dtype
+        working = tl.float64 if in_float64 or given is tl.float64 else tl.float32
+        widened = [casts.convert(operand, working) for operand in operands]
+        result = current().call(function, *widened) if hasattr(function, "fn") else function(*widened)
+        return casts.convert(result, given) if result.dtype is working else result
+
+    return named_builtin(name, apply, doc)
+
 
 acos = math_builtin("acos", "acos", "The angle whose cosine is `x`.")
 acosh = math_builtin("acosh", "acosh", "The inverse hyperbolic cosine.")
 asin = math_builtin("asin", "asin", "The angle whose sine is `x`.")
 asinh = math_builtin("asinh", "asinh", "The inverse hyperbolic sine.")
 atan = math_builtin("atan", "atan", "The angle whose tangent is `x`.")
-atan2 = math_builtin(
-    "atan2", "atan2", "The angle of the point whose y is the first argument, and x the second."
-)
+atan2 = math_builtin("atan2", "atan2", "The angle of a point, given its y and then its x.")
 atanh = math_builtin("atanh", "atanh", "The inverse hyperbolic tangent.")
 cbrt = math_builtin("cbrt", "cbrt", "The cube root.")
 cosh = math_builtin("cosh", "cosh", "The hyperbolic cosine.")
@@ -38,3 +57,88 @@ round = math_builtin("round", "round", "The nearest whole number. Halves go away
 sinh = math_builtin("sinh", "sinh", "The hyperbolic sine.")
 tan = math_builtin("tan", "tan", "The tangent.")
 tanh = math_builtin("tanh", "tanh", "The hyperbolic tangent.")
+
+exp10 = _of_floats("exp10", powers.exp10, "10 to the power `x`.")
+sinpi = _of_floats("sinpi", trigonometry.sinpi, "`sin(pi x)`.")
+cospi = _of_floats("cospi", trigonometry.cospi, "`cos(pi x)`.")
+hypot = _of_floats("hypot", exact.hypot, "`sqrt(x x + y y)`, without overflow.")
+rhypot = _of_floats("rhypot", exact.rhypot, "`1 / hypot(x, y)`.", in_float64=True)
+rcbrt = _of_floats("rcbrt", lambda x: arithmetic.divide(1.0, cbrt(x)), "`1 / cbrt(x)`.", in_float64=True)
+erfc = _of_floats(
+    "erfc", error_functions.erfc, "`1 - erf(x)`, accurate where that is small.", in_float64=True
+)
+erfcx = _of_floats("erfcx", error_functions.erfcx, "`exp(x x) erfc(x)`.", in_float64=True)
+erfinv = _of_floats("erfinv", error_functions.erfinv, "The inverse of `erf`.", in_float64=True)
+erfcinv = _of_floats("erfcinv", error_functions.erfcinv, "The inverse of `erfc`.", in_float64=True)
+normcdf = _of_floats("normcdf", error_functions.normcdf, "The normal distribution function.", in_float64=True)
+normcdfinv = _of_floats(
+    "normcdfinv", error_functions.normcdfinv, "The inverse of `normcdf`.", in_float64=True
+)
+lgamma = _of_floats("lgamma", gamma.lgamma, "The logarithm of the gamma function's size.", in_float64=True)
+tgamma = _of_floats("tgamma", gamma.tgamma, "The gamma function.", in_float64=True)
+
+# Exact, or rounded once.
+isnan = _of_floats("isnan", lambda x: arithmetic.compare("ne", x, x), "Whether `x` is NaN.")
+isinf = _of_floats("isinf", lambda x: arithmetic.compare("eq", abs(x), INF), "Whether `x` is infinite.")
+finitef = isfinited = _of_floats(
+    "finitef", lambda x: arithmetic.compare("lt", abs(x), INF), "Whether `x` is neither infinite nor NaN."
+)
+signbit = _of_floats("signbit", lambda x: casts.convert(current().call(sign_bit, x), tl.int32), "1 or 0.")
+nextafter = _of_floats("nextafter", exact.nextafter, "The next float32 or float64 from `x` toward `y`.")
+logb = _of_floats("logb", exact.logb, "The exponent, as a float.")
+ilogb = _of_floats("ilogb", exact.ilogb, "The exponent, as an int32.")
+fmod = _of_floats("fmod", arithmetic.remainder, "`x % y`, which has the sign of `x`.")
+remainder = _of_floats("remainder", exact.remainder, "`x` less the nearest multiple of `y`.")
+fdim = _of_floats("fdim", exact.fdim, "`x - y` if that is positive, or else 0.")
+saturatef = _of_floats("saturatef", exact.saturatef, "`x` clamped to [0, 1]. NaN gives 0.")
+add_rn = _of_floats("add_rn", lambda x, y: fma(x, 1.0, y), "`x + y`, never fused with a product.")
+sub_rn = _of_floats("sub_rn", lambda x, y: fma(y, -1.0, x), "`x - y`, never fused with a product.")
+mul_rn = _of_floats("mul_rn", lambda x, y: fma(x, y, -0.0), "`x * y`, never fused with a sum.")
+div_rn = _of_floats("div_rn", arithmetic.divide, "`x / y`, rounded to nearest.")
+rcp_rn = _of_floats("rcp_rn", lambda x: arithmetic.divide(1.0, x), "`1 / x`, rounded to nearest.")
+rsqrt_rn = _of_floats("rsqrt_rn", rsqrt, "`1 / sqrt(x)`, computed in float64.", in_float64=True)
+div_rz, div_rd, div_ru = (
+    _of_floats(
+        f"div_{mode}",
+        lambda x, y, to=to: current().call(exact.divide_toward, x, y, to),
+        f"`x / y`, rounded toward {to}.",
+    )
+    for mode, to in (("rz", 0.0), ("rd", -INF), ("ru", INF))
+)
+
+
+@builtin
+def ldexp(x, n):
+    """`x` times 2 to the integer power `n`."""
+    x, n = tl.broadcast(tl.to_tensor(x), tl.to_tensor(n))
+    return _of_floats("ldexp", lambda x: current().call(exact.ldexp, x, n), "")(x)
+
+
+def _to_integer(name, rounded, dtype):
+    doc = f"`{rounded.__name__}(x)` as {dtype.array_name}, saturating."
+    return _of_floats(name, lambda x: casts.convert(rounded(x), dtype), doc)
+
+
+def _reinterpret(name, source, dtype):
+    doc = f"The same bits, as {dtype.array_name}."
+    return named_builtin(name, lambda x: casts.bitcast(casts.convert(x, source), dtype), doc)
+
+
+llrint, llround = _to_integer("llrint", rint, tl.int64), _to_integer("llround", round, tl.int64)
+globals().update(  # From float2int_rn to double2ull_ru.
+    (name := f"{source}2{integer}_{mode}", _to_integer(name, rounded, dtype))
+    for source in ("float", "double")
+    for integer, dtype in {"int": tl.int32, "uint": tl.uint32, "ll": tl.int64, "ull": tl.uint64}.items()
+    for mode, rounded in {"rn": rint, "rz": trunc, "rd": floor, "ru": ceil}.items()
+)
+float_as_int = _reinterpret("float_as_int", tl.float32, tl.int32)
+float_as_uint = _reinterpret("float_as_uint", tl.float32, tl.uint32)
+int_as_float = _reinterpret("int_as_float", tl.int32, tl.float32)
+uint_as_float = _reinterpret("uint_as_float", tl.uint32, tl.float32)
+double_as_longlong = _reinterpret("double_as_longlong", tl.float64, tl.int64)
+longlong_as_double = _reinterpret("longlong_as_double", tl.int64, tl.float64)
+
+# Other names for the same. The fast ones are as accurate as the rest.
+nearbyint, scalbn, fma_rn, sqrt_rn = rint, ldexp, fma, sqrt
+fast_sinf, fast_cosf, fast_tanf, fast_tanhf, fast_powf, fast_dividef = sin, cos, tan, tanh, pow, div_rn
+fast_expf, fast_exp10f, fast_logf, fast_log2f, fast_log10f = exp, exp10, log, log2, log10
