@@ -1,5 +1,6 @@
 """Triton-style tile kernels that run fast on any CPU and compile for AMD GPUs."""
 
+from hipsr_dsl import sparse
 from hipsr_dsl.bundles.exporting import export
 from hipsr_dsl.bundles.loading import Bundle, load
 from hipsr_dsl.compat.torch_ops import torch_op
@@ -23,6 +24,7 @@ from hipsr_dsl.jit.kernel import Kernel, kernel
 from hipsr_dsl.jit.recording import record_launches
 from hipsr_dsl.jit.stepping import record_steps
 from hipsr_dsl.jit.text_kernel import load_mlir
+from hipsr_dsl.jit.traced import trace
 from hipsr_dsl.jit.wrappers import heuristics
 from hipsr_dsl.language.blocks import TensorDescriptor
 from hipsr_dsl.language.markers import In, InOut, Out
@@ -61,6 +63,8 @@ __all__ = [
     "next_power_of_2",
     "record_launches",
     "record_steps",
+    "sparse",
     "torch_op",
+    "trace",
     "use_as_triton",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Sequence
 from types import ModuleType
 
 from hipsr_dsl.artifact import Artifact, Parameter
@@ -96,6 +97,13 @@ def compile_module(module: mlir.ir.Module, target: Target, options: Options) -> 
 def assembly(llvm_text: str, target: Target) -> str:
     """The assembly of an artifact's "llvm" stage. It is made on request, which halves compile time."""
     return _backend(target).assembly(llvm_text, target)
+
+
+def link(llvm_texts: Sequence[str], target: Target) -> bytes:
+    """One binary that holds the kernels of several "llvm" stages."""
+    from hipsr_dsl.backends.llvm import toolchain
+
+    return _backend(target).binary(toolchain.merge(llvm_texts), target)
 
 
 def simulation(artifact: Artifact) -> Artifact:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import operator
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -10,6 +10,7 @@ from hipsr_dsl.ir import mlir
 from hipsr_dsl.ir.editing import read_mixed_lists
 from hipsr_dsl.ir.structured import Structured, is_structured
 from hipsr_dsl.ir.types import dynamic_axes
+from hipsr_dsl.program_plan import ARITHMETIC
 
 
 class Dimension(NamedTuple):
@@ -25,16 +26,7 @@ class Formula(NamedTuple):
 
 Extent = int | Dimension | Formula
 
-ARITHMETIC: dict[
-    str, Callable[[int, int], int]
-] = {  # Under the names of `arith`. Nothing negative is divided.
-    "addi": operator.add,
-    "subi": operator.sub,
-    "muli": operator.mul,
-    "divui": operator.floordiv,
-    "minsi": min,
-    "maxsi": max,
-}
+_AFFINE = {"affine.apply": "", "affine.min": "minsi", "affine.max": "maxsi"}
 
 Number = TypeVar("Number")
 
@@ -98,8 +90,24 @@ def formula_for(index: int | mlir.ir.Value) -> Extent:
     if op.name == "tensor.dim" and isinstance(axis := formula_for(op.operands[1]), int):
         if isinstance(op.operands[0].type, mlir.ir.RankedTensorType) and 0 <= axis < op.operands[0].type.rank:
             return extent_of(op.operands[0], axis)
+    elif op.name in _AFFINE:
+        affine, operands = op.attributes["map"].value, [formula_for(operand) for operand in op.operands]
+        results = [_affine(result, operands, affine.n_dims) for result in affine.results]
+        return functools.reduce(functools.partial(combine, _AFFINE[op.name]), results)
     elif (name := op.name.removeprefix("arith.")) in ARITHMETIC:
         return combine(name, *map(formula_for, op.operands))
+    raise UnknownExtent
+
+
+def _affine(expression: mlir.ir.AffineExpr, operands: list[Extent], dimensions: int) -> Extent:
+    ir = mlir.ir
+    if isinstance(expression, ir.AffineConstantExpr):
+        return expression.value
+    if isinstance(expression, ir.AffineDimExpr | ir.AffineSymbolExpr):
+        return operands[expression.position + dimensions * isinstance(expression, ir.AffineSymbolExpr)]
+    if isinstance(expression, ir.AffineAddExpr | ir.AffineMulExpr):
+        left, right = (_affine(side, operands, dimensions) for side in (expression.lhs, expression.rhs))
+        return combine("addi" if isinstance(expression, ir.AffineAddExpr) else "muli", left, right)
     raise UnknownExtent
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import collections
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,6 +68,19 @@ def build_module(
         _wrap(source.name, body, parameters)
         if builder.has_dot:
             fold_sums_into_accumulators(module.operation)
+    return module
+
+
+def build_generated(
+    name: str, signature: Signature, target: Target, emit: Callable[[dict[str, Any]], None]
+) -> mlir.ir.Module:
+    """A kernel that has no source: `emit` takes its arguments by name, and builds its body."""
+    module, parameters = mlir.ir.Module.create(), list[_Parameter]()
+    with building(mlir.ir.InsertionPoint(module.body), target) as builder:
+        with Draft([mlir.ir.Type.parse("!hipsr.context")]) as body:
+            emit({own: _receive(own, spec, None, body, parameters) for own, spec in signature.items()})
+            builder.create("hipsr.compute_yield")
+        _wrap(name, body, parameters)
     return module
 
 

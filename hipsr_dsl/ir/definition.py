@@ -44,7 +44,7 @@ class OpDefinition:
     results: Group | None = None
     attributes: Mapping[str, Constraint] = field(default_factory=dict)
     optional_attributes: Mapping[str, Constraint] = field(default_factory=dict)
-    has_region: bool = False
+    regions: int = 0
     traits: tuple[Trait, ...] = ()
     rule: Rule | None = None
     syntax: str = ""  # See `syntax/format.py`. An op without any has only the generic form.
@@ -79,9 +79,7 @@ class OpDefinition:
         if self.is_segmented:
             attributes[SEGMENT_SIZES] = ir.DenseI32ArrayAttr.get([len(values) for values in groups])
         flat = [value for values in groups for value in values]
-        return ir.Operation.create(
-            self.name, list(results), flat, attributes, regions=self.has_region
-        ).operation
+        return ir.Operation.create(self.name, list(results), flat, attributes, regions=self.regions).operation
 
     def spans(self, total: int, segment_sizes: Sequence[int] = ()) -> dict[str, range]:
         """The positions of each group among `total` operands."""
@@ -117,8 +115,9 @@ class OpDefinition:
             self.rule(op)
 
     def check_counts(self, op: mlir.ir.Operation) -> None:
-        if len(op.regions) != self.has_region:
-            raise op_error(op, "requires one region" if self.has_region else "requires zero regions")
+        if len(op.regions) != self.regions:
+            count = {0: "zero regions", 1: "one region"}.get(self.regions, f"{self.regions} regions")
+            raise op_error(op, f"requires {count}")
         if self.results is None and len(op.results):
             raise op_error(op, "requires zero results")
         if self.results and self.results.count == "one" and len(op.results) != 1:

@@ -15,7 +15,14 @@ if TYPE_CHECKING:
     from iree.compiler import ir, passmanager
 
 _KERNEL_DIALECTS = ("arith", "func", "gpu", "math", "memref", "scf", "vector")
-PROGRAM_DIALECTS = ("bufferization", "linalg", "shape", "tensor", "ub")  # What whole programs need besides.
+PROGRAM_DIALECTS = (
+    "affine",
+    "bufferization",
+    "linalg",
+    "shape",
+    "tensor",
+    "ub",
+)  # What whole programs need besides.
 
 
 def __getattr__(name: str) -> Any:
@@ -42,6 +49,14 @@ def run_stock_passes(module: ir.Module, pipeline: str) -> None:
     )
     manager.enable_verifier(False)
     manager.run(module.operation)
+
+
+def apply_transform(payload: ir.Operation, script: str) -> None:
+    """Run the first named sequence of a module in the transform dialect."""
+    interpreter = importlib.import_module("iree.compiler._mlir_libs._mlirTransformInterpreter")
+    module = __getattr__("ir").Module.parse(script).operation
+    holder = module.regions[0].blocks[0].operations[0].operation
+    interpreter.apply_named_sequence(payload, holder, module)
 
 
 def walk(operation: ir.Operation) -> Iterator[ir.Operation]:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 from hipsr_dsl.ir import mlir
+from hipsr_dsl.ir.editing import create, new_block
 
 # For each axis of an operand, the loop that indexes it; `None` for anything else, such as the constant 0.
 LoopMap = tuple[int | None, ...]
@@ -45,3 +47,29 @@ class Structured:
         return [
             loop for loop, kind in enumerate(self.op.attributes["iterator_types"]) if "reduction" in str(kind)
         ]
+
+
+def build_generic(
+    inputs: Sequence[mlir.ir.Value],
+    inits: Sequence[mlir.ir.Value],
+    input_maps: Sequence[LoopMap],
+    reduces: bool,
+) -> tuple[mlir.ir.Operation, mlir.ir.Block]:
+    """A `linalg.generic` and its empty block. It loops over each axis of its inits, then reduces."""
+    rank, parse = inits[0].type.rank, mlir.ir.Attribute.parse
+    loops = ", ".join(f"d{loop}" for loop in range(rank + reduces))
+    maps = [
+        f"affine_map<({loops}) -> ({', '.join('0' if loop is None else f'd{loop}' for loop in each)})>"
+        for each in [*input_maps, *[tuple(range(rank))] * len(inits)]
+    ]
+    kinds = [f"#linalg.iterator_type<{kind}>" for kind in ["parallel"] * rank + ["reduction"] * reduces]
+    op = create(
+        "linalg.generic",
+        [*inputs, *inits],
+        [init.type for init in inits],
+        regions=1,
+        indexing_maps=parse(f"[{', '.join(maps)}]"),
+        iterator_types=parse(f"[{', '.join(kinds)}]"),
+        operandSegmentSizes=mlir.ir.DenseI32ArrayAttr.get([len(inputs), len(inits)]),
+    )
+    return op, new_block(op, [operand.type.element_type for operand in op.operands])

@@ -112,7 +112,7 @@ def _combining(name: str) -> OpDefinition:
         (Group("tiles", _TILE, "many"),),
         Group("results", _NUMBERS, "many"),
         _AXIS,
-        has_region=True,
+        regions=1,
         traits=(SingleBlock("tile.yield"),),
         rule=_check_combiner,
     )

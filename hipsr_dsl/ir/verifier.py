@@ -5,10 +5,11 @@ from __future__ import annotations
 from hipsr_dsl.ir import mlir
 from hipsr_dsl.ir.diagnostics import Diagnostic, InvalidIR, diagnostic, error, from_mlir, op_error
 from hipsr_dsl.ir.ops import OPS
+from hipsr_dsl.ir.sparse_ops import SPARSE_OPS
 from hipsr_dsl.ir.tile_ops import TILE_OPS
 from hipsr_dsl.ir.traits import ISOLATED
 
-_DEFINITIONS = OPS | TILE_OPS
+_DEFINITIONS = OPS | TILE_OPS | SPARSE_OPS
 _DIALECTS = ("hipsr.", "tile.")
 _ISOLATED = {"builtin.module", "func.func", *(name for name in OPS if ISOLATED in OPS[name].traits)}
 
@@ -86,7 +87,7 @@ class _Scope:
                     self.early_uses.append((op, value))
             if name in _ISOLATED:
                 isolated.append(op)
-            elif name.startswith(_DIALECTS) or len(op.regions):
+            elif name.startswith(_DIALECTS) or name in SPARSE_OPS or len(op.regions):
                 self.visit(op)
             defined.update(op.results)
         return isolated

@@ -40,6 +40,10 @@ def generate(program: Program, target: GpuTarget, options: Options) -> Output:
     return Output(binary, text, read_resources(binary, target))
 
 
+def binary(llvm_text: str, target: GpuTarget) -> bytes:
+    return toolchain.shared_object(toolchain.parse(llvm_text, _machine(target)), _machine(target))
+
+
 def assembly(llvm_text: str, target: GpuTarget) -> str:
     return toolchain.assembly(llvm_text, _machine(target))
 

@@ -50,5 +50,10 @@ def generate(program: Program, target: CpuTarget, options: Options) -> Output:
     return Output(toolchain.shared_object(module, machine), text, {"scratch_bytes": scratch.size_bytes})
 
 
+def binary(llvm_text: str, target: CpuTarget) -> bytes:
+    machine = toolchain.cpu_machine(target)
+    return toolchain.shared_object(toolchain.parse(llvm_text, machine), machine)
+
+
 def assembly(llvm_text: str, target: CpuTarget) -> str:
     return toolchain.assembly(llvm_text, toolchain.cpu_machine(target))

@@ -60,6 +60,15 @@ def parse(text: str, machine: Machine) -> llvm.ModuleRef:
     return module
 
 
+def merge(texts: Sequence[str]) -> str:
+    """One module that holds all of several."""
+    context = llvm.create_context()
+    first, *others = (llvm.parse_assembly(text, context) for text in texts)
+    for module in others:
+        first.link_in(module)
+    return str(first)
+
+
 def assembly(text: str, machine: Machine) -> str:
     """The assembly of LLVM text that is already optimised."""
     return _target_machine(machine).emit_assembly(parse(text, machine))

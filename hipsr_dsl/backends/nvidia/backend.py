@@ -33,6 +33,10 @@ def generate(program: Program, target: GpuTarget, options: Options) -> Output:
     return Output(assembly(text, target).encode(), text, resources)
 
 
+def binary(llvm_text: str, target: GpuTarget) -> bytes:
+    return assembly(llvm_text, target).encode()
+
+
 def assembly(llvm_text: str, target: GpuTarget) -> str:
     return toolchain.assembly(llvm_text, _machine(target))
 

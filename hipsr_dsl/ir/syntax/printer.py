@@ -62,7 +62,7 @@ class _PrintedOp:
         parts = [
             f'"{self.definition.name}"({", ".join(self.operands)})',
             properties and f"<{{{properties}}}>",
-            "({" + _REGION + "})" if self.definition.has_region else "",
+            "({" + _REGION + "})" if self.definition.regions else "",
             others and f"{{{others}}}",
             f": {self.signature}",
         ]

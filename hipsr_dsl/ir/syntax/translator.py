@@ -84,7 +84,7 @@ class _CustomOp:
             self.attributes.append([Piece(f"{SEGMENT_SIZES} = array<i32: {sizes}>", self.start)])
         values = [[value] for group in operands for value in group]
         pieces = _joined(f'"{self.definition.name}"(', values, ")", self.start)
-        if self.definition.has_region:
+        if self.definition.regions:
             pieces += _joined(" (", [self.region or [Piece("{}", self.start)]], ")", self.start)
         return [
             *pieces,

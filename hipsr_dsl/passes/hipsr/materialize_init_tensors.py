@@ -47,8 +47,19 @@ def materialize_block(block: mlir.ir.Block, preserve_shapes: bool = False) -> No
     for result, shape in shape_of.items() if preserve_shapes else ():
         with before(first, result.location):
             ops.PRESERVE_SHAPE.build(shape, empties[result])
+        _preserve_shape_of_written(result, shape)
     for placeholder in placeholders:
         replace(placeholder, [empties[result] for result in placeholder.results])
+
+
+def _preserve_shape_of_written(destination: mlir.ir.Value, shape: mlir.ir.Value) -> None:
+    """A consumer's result has its destination's shape, unless it is a compute that yields another type."""
+    for use in list(filter(ops.is_destination, destination.uses)):
+        consumer = use.owner.operation
+        position = ops.OPS[consumer.name].destinations(consumer).index(use.operand_number)
+        if len(consumer.results) and consumer.results[position].type == destination.type:
+            with mlir.ir.InsertionPoint.after(consumer), consumer.location:
+                ops.PRESERVE_SHAPE.build(shape, consumer.results[position])
 
 
 def _compute_shapes(

@@ -33,8 +33,9 @@ class _Output:
 
     @property
     def needs_view(self) -> bool:
-        differs = self.internal_shape is not None and self.internal_shape != self.external_shape
-        return self.alloc.result.type != self.type or differs and not self.type.has_static_shape
+        if self.alloc.result.type != self.type:
+            return True
+        return not self.type.has_static_shape and self.internal_shape != self.external_shape
 
 
 def use_output_allocator(module: mlir.ir.Module) -> None:

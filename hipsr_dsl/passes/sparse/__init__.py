@@ -1,0 +1,1 @@
+"""Lowers the set operations of `sparse_tensor` to tile kernels over CSR arrays."""

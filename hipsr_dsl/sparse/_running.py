@@ -1,0 +1,160 @@
+"""Compiles and launches the kernels of one sparse operation."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hipsr_dsl import dtypes, settings
+from hipsr_dsl.cache import keys
+from hipsr_dsl.frontend.tracing.recorder import to_source_location
+from hipsr_dsl.frontend.tracing.regions import TracedRegions
+from hipsr_dsl.jit import compilation
+from hipsr_dsl.jit.compiled import CompiledKernel
+from hipsr_dsl.jit.programs import CompiledProgram, remember
+from hipsr_dsl.jit.text_kernel import TextKernel
+from hipsr_dsl.signature import ConstantSpec, ScalarSpec, TensorSpec, TupleSpec
+from hipsr_dsl.sparse._matrices import Rows
+from hipsr_dsl.targets import CpuTarget, Target, find_target
+
+_ROWS_ON_THE_CPU = 16  # For each program.
+
+_kernels: dict[Any, tuple[TextKernel, Callable[[Target], Mapping[str, str]]]] = {}
+
+
+class Job:
+    """With a `target`, it compiles each kernel for that in place of launching it."""
+
+    def __init__(self, traced: TracedRegions, target: str | None) -> None:
+        self.traced, self.only_compiles = traced, target is not None
+        self.target = find_target(target or settings.host_target_name())
+        self.compiled: list[CompiledKernel] = []
+        self.text = ""
+
+    def merge(self, *matrices: Rows) -> Rows:
+        counts, matrices = self.count(matrices)
+        (height, width), total = matrices[0].shape, int(counts.sum())
+        index = np.result_type(
+            *(each.columns for each in matrices), np.int32 if max(total, width) < 1 << 31 else np.int64
+        )
+        starts = np.zeros(height + 1, index)
+        np.cumsum(counts, out=starts[1:])
+        result = Rows(
+            "", (height, width), starts, np.empty(total, index), np.empty(total, self.traced.operation.dtype)
+        )
+        arrays = _named(matrices, "starts", "columns", "values")
+        arrays |= {"starts": starts, "columns": result.columns, "values": result.values}
+        self.launch("fill", arrays, {"height": height, "width": width}, takes_numbers=True)
+        return result
+
+    def count(self, matrices: Sequence[Rows]) -> tuple[np.ndarray, tuple[Rows, ...]]:
+        """The entries in each row of the result, and the matrices with sound columns."""
+        height, width = matrices[0].shape
+        counts = np.zeros(height, np.int64)
+        self.launch(
+            "count",
+            _named(matrices, "starts", "columns") | {"counts": counts},
+            {"height": height, "width": width},
+        )
+        if counts.min(initial=0) < 0:
+            return self.count([each.repaired() for each in matrices])
+        return counts, tuple(matrices)
+
+    def reduce(self, starts: np.ndarray, values: np.ndarray, identity: np.generic) -> np.ndarray:
+        totals = np.empty(len(starts) - 1, identity.dtype)
+        arrays = {"a_starts": starts, "a_values": values, "totals": totals}
+        self.launch("reduce", arrays, {"height": len(totals)}, takes_numbers=True, identity=identity)
+        return totals
+
+    def launch(
+        self,
+        name: str,
+        arrays: Mapping[str, np.ndarray],
+        sizes: Mapping[str, int],
+        takes_numbers: bool = False,
+        identity: np.generic | None = None,
+    ) -> None:
+        """The arguments are in the order of the kernel's parameters."""
+        operation = self.traced.operation
+        specs: dict[str, Any] = {
+            key: TensorSpec(_element(each.dtype), large=True) for key, each in arrays.items()
+        }
+        specs |= dict.fromkeys(sizes, ScalarSpec(dtypes.int64))
+        values: list[Any] = [*arrays.values(), *sizes.values()]
+        if takes_numbers:
+            specs["numbers"] = TupleSpec(
+                tuple(
+                    ScalarSpec(_element(node.dtype)) for node in operation.graph.nodes if node.op == "scalar"
+                )
+            )
+            values += self.traced.numbers
+        if identity is not None:
+            specs["identity"] = ScalarSpec(_element(identity.dtype))
+            values.append(identity.item())
+        if (key := (operation, name, *specs.items())) not in _kernels:
+            remember(_kernels, key, _new_kernel(self.traced._replace(numbers=[]), name, specs))
+        kernel, texts_for = _kernels[key]
+        options = {"num_warps": 1, "enable_fp_fusion": False}
+        if self.only_compiles:
+            self.compiled.append(kernel.compile(*values, target=self.target.name, **options))
+            self.text = texts_for(self.target)["hipsr"]
+        else:
+            rounds, lanes = _shape_of_program(self.target)
+            kernel[(-(-sizes["height"] // (rounds * lanes)),)](*values, **options)
+
+    def program(self, ins: list[str]) -> CompiledProgram:
+        return CompiledProgram(
+            self.traced.operation.op, self.target, self.compiled, {"hipsr": self.text}, ins, ["result.0"]
+        )
+
+
+def _named(matrices: Sequence[Rows], *fields: str) -> dict[str, np.ndarray]:
+    return {
+        f"{name}_{field}": getattr(each, field)
+        for name, each in zip("ab", matrices, strict=False)
+        for field in fields
+    }
+
+
+def _element(dtype: np.dtype) -> dtypes.dtype:
+    return dtypes.BY_ARRAY_NAME[dtype.name]
+
+
+def _shape_of_program(target: Target) -> tuple[int, int]:
+    return (_ROWS_ON_THE_CPU, 1) if isinstance(target, CpuTarget) else (1, target.wave_size)
+
+
+def _new_kernel(
+    traced: TracedRegions, name: str, specs: dict[str, Any]
+) -> tuple[TextKernel, Callable[[Target], Mapping[str, str]]]:
+    operation = traced.operation
+
+    @functools.cache
+    def texts_for(target: Target) -> Mapping[str, str]:
+        def build() -> dict[str, str]:
+            from hipsr_dsl import lowering
+
+            rounds, lanes = map(ConstantSpec, _shape_of_program(target))
+            places = [*map(to_source_location, traced.places)]
+            return lowering.lower_sparse(
+                operation, places, name, specs | {"ROUNDS": rounds, "LANES": lanes}, target
+            )
+
+        return compilation.obtain_support(
+            f"sparse {keys.digest(repr((operation, name, specs, target.identity)))}", build
+        )
+
+    flat: dict[str, Any] = {}
+    for key, spec in specs.items():
+        flat |= (
+            {f"{key}.{at}": item for at, item in enumerate(spec.items)}
+            if isinstance(spec, TupleSpec)
+            else {key: spec}
+        )
+    origin = f"hipsr.sparse.{operation.op}"
+    return TextKernel(
+        f"{operation.op}_{name}", flat, lambda target: texts_for(target)["tiled"], origin
+    ), texts_for

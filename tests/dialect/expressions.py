@@ -1,0 +1,157 @@
+"""Seeded random NumPy functions. For a longer sweep: python tests/dialect/expressions.py FIRST LAST
+
+Every value is a small whole number, so that sums are exact in any order and results can be compared exactly.
+"""
+
+import random
+import sys
+
+import numpy as np
+
+import hipsr_dsl as hipsr
+
+SIZES = [1, 2, 3, 5, 8, 17, 33, 70, 130]
+DTYPES = ["float32", "float32", "float32", "float64", "int32", "int64", "int8", "uint8", "bool", "float16"]
+LARGEST_SIZE = 40_000
+LARGEST_VALUE = 2000
+UNARY = [
+    "-{}",
+    "abs({})",
+    "np.square({})",
+    "np.sign({})",
+    "{} > 0",
+    "{} * 2 + 1",
+    "np.clip({}, 1, 3)",
+    "{} // 2",
+]
+BINARY = [
+    *("{} + {}", "{} - {}", "{} * {}", "np.maximum({}, {})", "np.minimum({}, {})", "{} < {}", "{} == {}"),
+    *("{} % (abs({}) + 2)", "np.where({0} > 1, {1}, {0})", "np.logical_xor({}, {})"),
+]
+REDUCTIONS = ["sum", "sum", "max", "min", "argmax", "argmin", "any", "all"]
+
+
+class Function:
+    """`source` defines `f`, and `arguments` are for it."""
+
+    def __init__(self, seed, steps=7):
+        self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
+        self.values, self.arguments, self.lines, self.fresh = {"np": np}, {}, [], []
+        self.argument(self.random.choices(SIZES, k=self.random.choice([1, 2, 2, 2, 3])))
+        while len(self.lines) < steps:
+            self.step()
+        results = dict.fromkeys([self.fresh[-1], *self.random.sample(self.fresh, self.random.randrange(2))])
+        body = "".join(f"    {line}\n" for line in self.lines)
+        self.source = f"def f({', '.join(self.arguments)}):\n{body}    return {', '.join(results)},\n"
+
+    def argument(self, shape):
+        dtype, layout = self.random.choice(DTYPES), self.random.choice("CCCCFSR")
+        shape = [2 * size for size in shape] if layout == "S" else shape
+        array = self.numbers.integers(0 if dtype[0] in "ub" else -3, 4, shape).astype(
+            dtype, order="F" if layout == "F" else "C"
+        )
+        step = {"S": 2, "R": -1}.get(layout, 1)
+        name = f"a{len(self.arguments)}"
+        self.arguments[name] = self.values[name] = array[(*[slice(None, None, step)] * len(shape), ...)]
+        self.fresh = self.fresh or [name]
+        return name
+
+    def step(self):
+        name = self.fresh[-1] if self.random.random() < 0.75 else self.random.choice(self.fresh)
+        before = dict(self.arguments)
+        text = self.random.choice(
+            [self.elementwise, self.elementwise, self.reduce, self.move, self.move, self.multiply]
+        )(name)
+        try:
+            with np.errstate(all="ignore"):
+                value = np.asarray(eval(text, self.values))
+        except (TypeError, ValueError, IndexError, OverflowError):
+            value = None
+        if (
+            value is None
+            or not 0 < value.size <= LARGEST_SIZE
+            or not abs(value.astype(float)).max() < LARGEST_VALUE
+        ):
+            self.arguments = before
+            return
+        self.fresh.append(f"t{len(self.lines)}")
+        self.values[self.fresh[-1]] = value
+        self.lines.append(f"{self.fresh[-1]} = {text}")
+
+    def elementwise(self, name):
+        choose, shape = self.random.choice, self.values[name].shape
+        if self.random.random() < 0.25:
+            return choose([*UNARY, f"{{}}.astype('{choose(['float32', 'int32', 'float64'])}')"]).format(name)
+        if self.random.random() < 0.6:
+            return choose(BINARY).format(name, choose(self.fresh))
+        other = self.argument(
+            [choose([size, size, 1]) for size in shape[self.random.randint(0, len(shape)) :]]
+        )
+        return choose(BINARY).format(*self.random.sample([name, other], 2))
+
+    def reduce(self, name):
+        choose, rank = self.random.choice, self.values[name].ndim
+        axis = choose([None, -1, -1, 0, (0, -1), *range(rank)])
+        reduced = f"{name}.{choose(REDUCTIONS)}(axis={axis}, keepdims={choose([True, False])})"
+        return choose([reduced, f"{name} - {reduced}"])
+
+    def move(self, name):
+        choose, shape = self.random.choice, self.values[name].shape
+        axes = self.random.sample(range(len(shape)), len(shape))
+        key = ", ".join(
+            choose([":", ":", "1:", ":-1", "::2", "::-1", "-3:", "2:40:3", "0", "-1", ":, None"])
+            for _ in shape
+        )
+        other = choose(self.fresh)
+        return choose(
+            [
+                *(f"{name}.transpose({axes})", f"{name}[{key or '...'}]", f"{name}[{key or None}]"),
+                *(
+                    f"{name}.reshape({[shape[axis] for axis in axes]})",
+                    f"{name}.reshape(-1, {choose(shape or [1])})",
+                ),
+                *(
+                    f"np.concatenate([{name}, {other}, {name}], {choose([0, -1])})",
+                    f"np.stack([{name}, {other}], -1)",
+                ),
+            ]
+        )
+
+    def multiply(self, name):
+        choose, shape = self.random.choice, self.values[name].shape
+        if not shape or self.random.random() < 0.25:
+            return f"{name} @ {choose(self.fresh)}.T"
+        if self.random.random() < 0.3:
+            return f"{self.argument([choose(SIZES), shape[-min(2, len(shape))]])} @ {name}"
+        matrix = [shape[-1], choose(SIZES)]
+        return f"{name} @ {self.argument(choose([matrix[:1], matrix, [*shape[:-2], *matrix]]))}"
+
+
+def check(seed):
+    function, namespace = Function(seed), {"np": np}
+    exec(function.source, namespace)
+    shapes = {
+        name: (array.dtype.name, array.shape, array.strides) for name, array in function.arguments.items()
+    }
+    story = f"seed {seed}: {shapes}\n{function.source}"
+    try:
+        actual = hipsr.trace(namespace["f"])(**function.arguments)
+    except Exception as error:
+        raise AssertionError(story) from error
+    with np.errstate(all="ignore"):
+        expected = namespace["f"](**function.arguments)
+    for ours, theirs in zip(actual, expected, strict=True):
+        np.testing.assert_array_equal(ours, theirs, story, strict=True)
+
+
+if __name__ == "__main__":
+    import traceback
+
+    failures = 0
+    for seed in range(int(sys.argv[1]), int(sys.argv[2]) + 1):
+        try:
+            check(seed)
+        except AssertionError:
+            failures += 1
+            traceback.print_exc(limit=-3)
+    sys.exit(f"{failures} failed" if failures else 0)

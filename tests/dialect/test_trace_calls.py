@@ -1,0 +1,213 @@
+"""Calling a traced function: what is compiled when, what it may write, and what it refuses."""
+
+import math
+import os
+import re
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+import hipsr_dsl as hipsr
+
+SCALE = 2.0
+
+
+def ramp(*shape):
+    return np.arange(math.prod(shape), dtype=np.float32).reshape(shape)
+
+
+def layer_norm(x, gain):
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * gain
+
+
+@pytest.fixture
+def compilations(monkeypatch, capfd):
+    """How many things have been compiled since it was last asked."""
+    monkeypatch.setenv("HIPSR_DEBUG", "1")
+    return lambda: len(re.findall(r"^hipsr: (?:compiling|lowering)", capfd.readouterr().err, re.M))
+
+
+def test_a_new_batch_size_compiles_nothing(compilations):
+    traced = hipsr.trace(lambda x, bias: np.concatenate([x[1:] + bias, x / len(x)]).reshape(-1))
+    traced(ramp(9, 3), ramp(3))
+    assert compilations()
+
+    for rows in (2, 5, 16, 2048, 2051):
+        x = ramp(rows, 3)
+        np.testing.assert_array_equal(traced(x, ramp(3)), traced.fn(x, ramp(3)), strict=True)
+        assert rows == 2 or not compilations()  # One row broadcasts, which is another program.
+        compilations()
+
+
+def test_a_function_that_sees_many_widths_stops_compiling_for_each(compilations):
+    traced = hipsr.trace(lambda x: -x)
+    for width in range(2, 11):
+        traced(ramp(2, width))
+    compilations()
+
+    assert traced(ramp(2, 300)).tolist() == (-ramp(2, 300)).tolist()
+    assert not compilations()
+
+
+def test_a_warm_start_imports_no_compiler(tmp_path):
+    script = tmp_path / "warm.py"
+    script.write_text(
+        "import sys, numpy as np, hipsr_dsl as hipsr\n"
+        "total = hipsr.trace(lambda x: (x * x).sum())(np.ones((int(sys.argv[1]), 2)))\n"
+        "print(total, [name for name in ('iree.compiler', 'llvmlite') if name in sys.modules])"
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    printed = [
+        subprocess.check_output([sys.executable, script, rows], text=True, env=environment) for rows in "35"
+    ]
+
+    assert printed == ["6.0 ['iree.compiler', 'llvmlite']\n", "10.0 []\n"]
+
+
+def test_a_layer_norm_is_one_compute_sized_by_a_shape_region(opt):
+    compiled = hipsr.trace(layer_norm).compile(ramp(50, 24), ramp(24), target="gfx942")
+    text = compiled.asm["hipsr"]
+
+    assert [text.count(word) for word in ("hipsr.compute(", "hipsr.placeholder(", "shape.from_extents")] == [
+        1,
+        1,
+        1,
+    ]
+    assert (len(compiled.kernels), compiled.ins, compiled.outs) == (1, ["x", "gain"], ["result.0"])
+    assert opt(text).out == text
+    assert compiled.binary[:4] == b"\x7fELF" and ".amdgpu_metadata" in compiled.asm["isa"]
+    assert f'"{__file__}":{layer_norm.__code__.co_firstlineno + 1}:' in compiled.asm["hipsr+locations"]
+
+
+@pytest.mark.parametrize(("shape", "masks"), [((5,), 1), ((1, 8192 + 40), 0)])
+def test_only_a_remainder_of_unknown_size_has_a_mask(shape, masks):
+    compiled = hipsr.trace(lambda x: -x).compile(ramp(*shape))
+
+    assert compiled.asm["split"].count("tensor.insert_slice") == 2
+    assert compiled.asm["tiled"].count("vector.scatter") == 2
+    assert len(re.findall(r"arith.cmpi .*vector<", compiled.asm["tiled"])) == masks
+
+
+def test_the_pool_reuses_the_space_of_dead_values():
+    def chain(x, w):
+        for _ in range(4):
+            x = x @ w
+        return x
+
+    x, w = ramp(64, 8) % 3, np.eye(8, dtype=np.float32)[::-1].copy() * 2
+    traced = hipsr.trace(chain)
+    compiled = traced.compile(x, w)
+
+    assert (len(compiled.kernels), compiled.pool_bytes) == (4, 2 * x.nbytes)
+    assert "hipsr.get_pool" in compiled.asm["pooled"]
+    results = {}
+    threads = [threading.Thread(target=lambda n=n: results.update({n: traced(x + n, w)})) for n in range(4)]
+    for step in (threading.Thread.start, threading.Thread.join):
+        list(map(step, threads))
+    assert [(results[n] == 16 * (x + n)).all() for n in range(4)] == [True] * 4
+
+
+def test_changes_outside_the_function_are_seen(monkeypatch):
+    offset, weights, table = 1.0, np.float32([1, 1]), {"factor": 1.0}
+    pure = hipsr.trace(lambda x, power=1: x**power * SCALE + offset)
+    impure = hipsr.trace(lambda x: x * table["factor"] + weights.sum() + weights)
+    x = np.float32([1, 2])
+    assert (pure(x).tolist(), impure(x).tolist()) == ([3, 5], [4, 5])
+
+    monkeypatch.setitem(globals(), "SCALE", 3.0)
+    assert pure(x).tolist() == [4, 7]
+    offset, weights[0], table["factor"] = 0.5, 5, 10.0
+    assert (pure(x).tolist(), pure(x, 2).tolist(), impure(x).tolist()) == ([3.5, 6.5], [3.5, 12.5], [21, 27])
+
+
+def test_a_pure_function_is_not_run_again():
+    traced, entered = hipsr.trace(layer_norm), []
+    traced(ramp(2, 24), ramp(24))
+    sys.setprofile(lambda frame, *_: entered.append(frame.f_code))
+    try:
+        result = traced(ramp(2, 24) ** 2, ramp(24))
+    finally:
+        sys.setprofile(None)
+
+    assert layer_norm.__code__ not in entered
+    np.testing.assert_allclose(result, layer_norm(ramp(2, 24) ** 2, ramp(24)), atol=1e-5)
+
+
+def test_arguments_and_results_may_be_nested():
+    inner = hipsr.trace(lambda x: -x)
+    x = ramp(3)
+    result = hipsr.trace(lambda tree: {"same": tree["x"], "new": [tree["x"].copy(), inner(tree["x"]), 3]})(
+        {"x": x}
+    )
+
+    assert result["same"] is x and not np.shares_memory(result["new"][0], x)
+    assert [np.ravel(each).tolist() for each in result["new"]] == [[0, 1, 2], [0, -1, -2], [3]]
+
+
+def test_out_of_a_call_and_of_a_ufunc():
+    x, out, wide = ramp(4), np.zeros(4, np.float32), np.zeros(8, np.float32)
+    double = hipsr.trace(lambda x: x[::-1] * 2)
+
+    assert double(x, out=out) is out and out.tolist() == [6, 4, 2, 0]
+    assert double(x, out=x).tolist() == [6, 4, 2, 0]  # The same shapes, but now it reads what it writes.
+    hipsr.trace(lambda x, out: np.add(x, 1, out=out))(x, wide[::2])
+    assert wide.tolist() == [7, 0, 5, 0, 3, 0, 1, 0]
+
+
+def test_updates_in_place_reach_the_arguments():
+    def step(x, y):
+        x += y
+        y[y > 1] = 9
+        return x * y
+
+    x, y, twice = ramp(3), ramp(3), ramp(3)
+    traced = hipsr.trace(step)
+
+    assert (traced(x, y).tolist(), x.tolist(), y.tolist()) == ([0, 2, 36], [0, 2, 4], [0, 1, 9])
+    assert (traced(twice, twice).tolist(), twice.tolist()) == ([0, 81, 81], [0, 9, 9])
+    with pytest.raises(hipsr.CompileError, match="`y` shares memory with `x`, which has been written"):
+        traced(*(lambda memory: (memory[1:], memory[:-1]))(ramp(4)))
+    x.flags.writeable = False
+    with pytest.raises(ValueError, match="`x` is read-only"):
+        traced(x, y)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x + x.T, r"the shapes \(2, 3\) and \(3, 2\) do not broadcast"),
+        (lambda x: x @ x, r"the shapes \(2, 3\) and \(2, 3\) cannot be multiplied"),
+        (lambda x: x if x.sum() > 0 else -x, "cannot branch"),
+        (lambda x: np.sort(x), "np.sort cannot be traced"),
+        (lambda x: x.cumsum(), "ndarray.cumsum cannot be traced"),
+        (lambda x: np.linalg.inv(x), "np.linalg.inv cannot be traced"),
+        (lambda x: np.nextafter(x, 1), "np.nextafter cannot be traced"),
+        (lambda x: x[x > 0], "indexing with an array"),
+        (lambda x: math.exp(x.sum()), "converting an array to a Python number"),
+        (lambda x: x * 1j, "cannot compute in complex64"),
+        (lambda x: x[:0].max(), "the max of no elements"),
+    ],
+)
+def test_what_cannot_be_traced_is_named_with_its_line(function, message):
+    with pytest.raises(hipsr.CompileError, match=message) as raised:
+        hipsr.trace(function)(ramp(2, 3))
+
+    assert f'"{__file__}", line {function.__code__.co_firstlineno}' in str(raised.value)
+
+
+def test_shapes_are_checked_again_at_a_new_size():
+    traced = hipsr.trace(lambda x, y: x - y)
+    traced(ramp(3), ramp(3))
+
+    with pytest.raises(ValueError, match=r"\(3,\) and \(4,\)"):
+        traced(ramp(3), ramp(4))
+
+
+def test_arguments_whose_meaning_would_be_lost_are_refused():
+    with pytest.raises(TypeError, match="`x` is a MaskedArray"):
+        hipsr.trace(lambda x: x + 1)(np.ma.masked_equal([1, 2], 1))
+    with pytest.raises(ValueError, match="cannot change a list or a dict"):
+        hipsr.trace(lambda state: state.update(x=state["x"] + 1))({"x": ramp(2)})

@@ -1,0 +1,154 @@
+"""Traced functions give what NumPy gives."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from dialect import expressions
+
+import hipsr_dsl as hipsr
+from hipsr_dsl.frontend.tracing.ufuncs import NAMES
+
+FLOATS = [-np.inf, -7.5, -1, -0.25, -0.0, 0, 1e-30, 0.5, 1, 2.5, 40, np.inf, np.nan]
+INTEGERS = [-128, -7, -1, 0, 1, 2, 5, 127]
+
+
+def normal(*shape, dtype=np.float32, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+def agree(function, *args, tolerance=2e-5):
+    with np.errstate(all="ignore"):
+        actual, expected = hipsr.trace(function)(*args), function(*args)
+    pairs = zip(actual, expected, strict=True) if isinstance(expected, tuple | list) else [(actual, expected)]
+    for number, (ours, theirs) in enumerate(pairs):
+        assert (type(ours), ours.dtype, ours.shape) == (type(theirs), theirs.dtype, theirs.shape), number
+        bound = tolerance * (theirs.dtype.kind not in "biu")
+        np.testing.assert_allclose(
+            ours.astype(float), theirs.astype(float), bound, bound, err_msg=f"#{number}"
+        )
+
+
+def softmax(x, axis=-1):
+    weights = np.exp(x - x.max(axis, keepdims=True))
+    return weights / weights.sum(axis, keepdims=True)
+
+
+def block(x, gain, w, bias):
+    x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * gain
+    h = x @ w + bias
+    return softmax(0.5 * h * (1 + np.tanh(0.79788 * (h + 0.044715 * h**3))))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_expressions_on_the_cpu(seed):
+    expressions.check(seed)
+
+
+@pytest.mark.parametrize(
+    ("machine", "seed"), [("gfx942", 10), ("gfx942", 11), ("gfx1100", 12), ("gfx1100", 14)]
+)
+def test_random_expressions_on_the_simulator(monkeypatch, machine, seed):
+    monkeypatch.setenv("HIPSR_TARGET", machine)
+    expressions.check(seed)
+
+
+def test_layer_norm_matmul_gelu_and_softmax(target):
+    agree(block, normal(67, 40), normal(40, seed=1), normal(40, 70, seed=2) / 6, normal(70, seed=3))
+
+
+@pytest.mark.parametrize("values", [np.float32(FLOATS), np.int8(INTEGERS)], ids=["float32", "int8"])
+def test_every_ufunc_at_its_edge_cases(values):
+    ufuncs = [getattr(np, name) for name in sorted(NAMES) if hasattr(np, name)]
+    codes = [values.dtype.char * each.nin + "->" for each in ufuncs]
+    ufuncs = [
+        each
+        for each, code in zip(ufuncs, codes, strict=True)
+        if any(loop.startswith(code) for loop in each.types)
+    ]
+    if values.dtype.kind == "i":  # NumPy refuses negative powers, and leaves 1 / 0 to the machine.
+        ufuncs = [each for each in ufuncs if each not in (np.power, np.reciprocal)]
+
+    def each_in_turn(x, y, which):
+        result = np.zeros_like(x + y, np.float32)
+        for number, ufunc in enumerate(ufuncs):
+            result = np.where(which == number, ufunc(*(x, y)[: ufunc.nin]).astype(np.float32), result)
+        return result
+
+    x, y = (each.ravel() for each in np.meshgrid(values, values))
+    which = np.arange(len(ufuncs), dtype=np.int32)
+    arguments = np.tile(x, len(which)), np.tile(y, len(which)), which.repeat(len(x))
+    with np.errstate(all="ignore"):
+        wrong = ~np.isclose(
+            hipsr.trace(each_in_turn)(*arguments), each_in_turn(*arguments), 1e-6, 1e-37, True
+        )
+
+    assert [
+        (ufuncs[number].__name__, a, b)
+        for a, b, number in zip(*(each[wrong] for each in arguments), strict=True)
+    ] == []
+
+
+def test_promotion_follows_numpy():
+    def mixed(small, unsigned, half):
+        return small + unsigned, small / 2, half * 2.5, half + np.float32(1), unsigned < -1, unsigned.sum()
+
+    agree(mixed, np.int8([-100, 5]), np.uint8([200, 255]), np.float16([0.1, 3]))
+
+
+def test_arithmetic_is_rounded_as_numpy_rounds_it():
+    agree(lambda x, y: x * y + x / y - y * y, normal(500), normal(500, seed=1), tolerance=0)
+
+
+def test_bfloat16():
+    agree(lambda x: np.exp(x) * x, normal(3, 20, dtype=ml_dtypes.bfloat16), tolerance=1e-2)
+
+
+def test_statistics_along_each_axis():
+    agree(lambda x: (x.mean(0), x.std(1, ddof=1), x.var(), x.prod(-1), softmax(x, 0)), normal(37, 5, 140))
+
+
+def test_argmax_takes_the_first_of_equals_and_any_nan(target):
+    x = np.zeros((4, 2500), np.float32)
+    x[0, [1500, 2400]], x[1, [7, 2047, 2499]], x[2] = 3, (9, np.nan, np.nan), -np.inf
+
+    agree(lambda x: x.T.argmax(0), x)
+
+
+def test_rows_too_long_for_one_tile(target):
+    agree(softmax, normal(2, 17000))
+
+
+def test_a_long_float32_sum_is_as_accurate_as_numpys():
+    agree(np.sum, np.full(3_000_001, 0.1, np.float32), tolerance=2e-6)
+
+
+def test_batched_products_broadcast_and_transpose():
+    agree(lambda a, b: (np.exp(a) @ b.mT).mT, normal(2, 1, 9, 45), normal(3, 131, 45, seed=1), tolerance=1e-4)
+
+
+def test_arrays_with_no_elements():
+    agree(lambda x, y: (x + 1, x.sum(0), x.T @ x, y.sum(1), y[1:]), normal(0, 3), normal(2, 0))
+
+
+def test_many_parts_are_concatenated():
+    agree(lambda x: np.stack([x[0] + step for step in range(18)]), normal(1, 3))
+
+
+def test_a_chain_too_deep_to_fuse():
+    def iterate(x):
+        for _ in range(100):
+            x = x * 0.5 + 1
+        return x
+
+    agree(iterate, normal(5))
+
+
+def test_pytorch_tensors_give_pytorch_tensors():
+    torch = pytest.importorskip("torch")
+    x, w = torch.randn(5, 9), torch.nn.Parameter(torch.randn(4, 9))
+    traced = hipsr.trace(lambda x, w: softmax(x @ w.T))
+
+    with torch.no_grad():
+        torch.testing.assert_close(traced(x, w), torch.softmax(x @ w.T, -1))
+    with pytest.raises(ValueError, match="`w` requires a gradient"):
+        traced(x, w)
