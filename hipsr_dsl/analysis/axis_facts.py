@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
 from hipsr_dsl.ir.program import Block, Op, Program, Value
@@ -31,10 +32,20 @@ class Axis(NamedTuple):
         return min(self.contiguity, self.divisibility)
 
 
+class Sign(IntEnum):
+    """The grounds for taking an integer not to be negative."""
+
+    UNKNOWN = 0
+    PLACE = (
+        1  # A count that was divided, as programs do to find their tile. The divisor is taken to be positive.
+    )
+    COUNT = 2  # Sums and products of ids, ranges and small constants, which are taken not to overflow.
+
+
 class Facts(NamedTuple):
     axes: tuple[Axis, ...] = ()
     divisor: int = 1  # Of every element.
-    is_count: bool = False  # Made of ids, ranges and small constants: taken not to be negative.
+    sign: Sign = Sign.UNKNOWN
 
 
 def padded(size: int) -> int:
@@ -75,7 +86,7 @@ class _Analysis:
                 self.merge(op.results, block.yields)
         elif op.name == "for":
             start, _, step = (self.facts[bound] for bound in op.operands[:3])
-            self.facts[first.arguments[0]] = Facts((), min(start.divisor, step.divisor), start.is_count)
+            self.facts[first.arguments[0]] = Facts((), min(start.divisor, step.divisor), start.sign)
             self.merge(first.arguments[1:], op.operands[3:])
             self.visit(first)
             self.merge(first.arguments[1:], first.yields)
@@ -105,7 +116,8 @@ def _tidy(facts: Facts, value: Value) -> Facts:
         run = min(axis.contiguity, padded(size), 1 << (value.type.bits - 1))
         divisibility = min(max(axis.divisibility_of(run), divisor), _LARGEST_DIVISOR)
         axes.append(Axis(run, min(axis.constancy, padded(size)), divisibility))
-    return Facts(tuple(axes), min(divisor, _LARGEST_DIVISOR), facts.is_count and value.type.bits >= 32)
+    sign = facts.sign if value.type.bits >= 32 else Sign.UNKNOWN
+    return Facts(tuple(axes), min(divisor, _LARGEST_DIVISOR), sign)
 
 
 def _either(first: Facts, second: Facts) -> Facts:
@@ -115,7 +127,7 @@ def _either(first: Facts, second: Facts) -> Facts:
         axes.append(
             Axis(run, min(a.constancy, b.constancy), min(a.divisibility_of(run), b.divisibility_of(run)))
         )
-    return Facts(tuple(axes), min(first.divisor, second.divisor), first.is_count and second.is_count)
+    return Facts(tuple(axes), min(first.divisor, second.divisor), min(first.sign, second.sign))
 
 
 def _general(op: Op, *operands: Facts) -> Facts:
@@ -134,7 +146,9 @@ def _lowest_bit(number: int) -> int:
 def _constant(op: Op) -> Facts:
     number = op.attributes["value"]
     axes = tuple(Axis(constancy=padded(size)) for size in op.result.shape)
-    return Facts(axes) if op.result.type.is_float else Facts(axes, _lowest_bit(number), 0 <= number < 1 << 24)
+    if op.result.type.is_float:
+        return Facts(axes)
+    return Facts(axes, _lowest_bit(number), Sign.COUNT if 0 <= number < 1 << 24 else Sign.UNKNOWN)
 
 
 def _broadcast(op: Op, source: Facts) -> Facts:
@@ -179,14 +193,25 @@ def _add(op: Op, left: Facts, right: Facts) -> Facts:
         axes.append(
             Axis(run, min(a.constancy, b.constancy), min(a.divisibility_of(run), b.divisibility_of(run)))
         )
-    return Facts(tuple(axes), min(left.divisor, right.divisor), adds and left.is_count and right.is_count)
+    sign = min(left.sign, right.sign) if adds else Sign.UNKNOWN
+    return Facts(tuple(axes), min(left.divisor, right.divisor), sign)
 
 
 def _multiply(op: Op, left: Facts, right: Facts) -> Facts:
     if 1 in (op.operands[0].constant, op.operands[1].constant):
         return left if op.operands[1].constant == 1 else right
     axes = _general(op, left, right).axes
-    return Facts(axes, left.divisor * right.divisor, left.is_count and right.is_count)
+    sign = left.sign if _guards_quotient(op) else min(left.sign, right.sign)
+    return Facts(axes, left.divisor * right.divisor, sign)
+
+
+def _guards_quotient(op: Op) -> bool:
+    """Whether this is the front end's `x / (1 if c else d) * (d if c else 1)`, which allows 0 and -1."""
+    quotient, factor = (operand.op for operand in op.operands)
+    divisor = quotient.operands[1].op if quotient and quotient.name == "arith.divsi" else None
+    if not (divisor and factor and divisor.name == factor.name == "arith.select"):
+        return False
+    return divisor.operands[2] is factor.operands[1] and factor.operands[2].constant == 1
 
 
 def _shift_left(op: Op, left: Facts, right: Facts) -> Facts:
@@ -200,26 +225,27 @@ def _divide(op: Op, left: Facts, right: Facts) -> Facts:
     if op.name in ("arith.shrsi", "arith.shrui"):
         number = None if number is None else 1 << int(number) % 64
         step = number or 1
-    elif op.name == "arith.divsi" and not left.is_count:  # Negative quotients change one element later.
+    elif op.name == "arith.divsi" and not left.sign:  # Negative quotients change one element later.
         step = 1
     axes = tuple(
         Axis(constancy=min(max(a.constancy, min(a.aligned_run, step)), b.constancy))
         for a, b in zip(left.axes, right.axes, strict=True)
     )
     is_exact = number is not None and number > 0 and left.divisor % number == 0
-    return Facts(axes, left.divisor // int(number or 1) if is_exact else 1, left.is_count and right.is_count)
+    sign = min(left.sign, right.sign if number is not None or op.result.shape else Sign.PLACE, Sign.PLACE)
+    return Facts(axes, left.divisor // int(number or 1) if is_exact else 1, sign)
 
 
 def _remainder(op: Op, left: Facts, right: Facts) -> Facts:
-    step = right.divisor if left.is_count or op.name == "arith.remui" else 1
+    step = right.divisor if left.sign or op.name == "arith.remui" else 1
     axes = _wrapped_axes(left, right, step)
-    return Facts(axes, min(left.divisor, right.divisor), left.is_count)
+    return Facts(axes, min(left.divisor, right.divisor), min(left.sign, Sign.PLACE))
 
 
 def _and(op: Op, left: Facts, right: Facts) -> Facts:
     mask = op.operands[1].constant
     axes = _wrapped_axes(left, right, _lowest_bit(int(mask) + 1) if mask is not None else 1)
-    return Facts(axes, max(left.divisor, right.divisor), left.is_count or right.is_count)
+    return Facts(axes, max(left.divisor, right.divisor), max(left.sign, right.sign))
 
 
 def _wrapped_axes(left: Facts, right: Facts, step: int) -> tuple[Axis, ...]:
@@ -251,13 +277,13 @@ def _select(op: Op, condition: Facts, if_true: Facts, if_false: Facts) -> Facts:
 
 
 def _extreme(op: Op, left: Facts, right: Facts) -> Facts:
-    is_count = (any if op.name == "arith.maxsi" else all)((left.is_count, right.is_count))
-    return Facts(_general(op, left, right).axes, min(left.divisor, right.divisor), is_count)
+    sign = max(left.sign, right.sign) if op.name == "arith.maxsi" else min(left.sign, right.sign, Sign.PLACE)
+    return Facts(_general(op, left, right).axes, min(left.divisor, right.divisor), sign)
 
 
 def _extend(op: Op, source: Facts) -> Facts:
     """Only an aligned run is sure not to wrap. But one that wraps at 2^31 holds no valid offsets."""
-    if source.is_count or (op.name == "arith.extsi" and op.operands[0].type.bits == 32):
+    if source.sign == Sign.COUNT or (op.name == "arith.extsi" and op.operands[0].type.bits == 32):
         return source
     axes = (_cut(axis, axis.aligned_run)._replace(constancy=axis.constancy) for axis in source.axes)
     return source._replace(axes=tuple(axes))
@@ -265,7 +291,7 @@ def _extend(op: Op, source: Facts) -> Facts:
 
 _RULES: dict[str, Callable[..., Facts]] = {
     "constant": _constant,
-    "iota": lambda op: Facts((Axis(padded(op.result.shape[0]), 1, _LARGEST_DIVISOR),), 1, True),
+    "iota": lambda op: Facts((Axis(padded(op.result.shape[0]), 1, _LARGEST_DIVISOR),), 1, Sign.COUNT),
     "broadcast": _broadcast,
     "reshape": _reshape,
     "slice": _slice,
@@ -276,7 +302,7 @@ _RULES: dict[str, Callable[..., Facts]] = {
     "arith.cmpi": _compare,
     "arith.select": _select,
     "arith.trunci": lambda op, source: source,
-    **dict.fromkeys(("program_id", "num_programs"), lambda op: Facts(is_count=True)),
+    **dict.fromkeys(("program_id", "num_programs"), lambda op: Facts(sign=Sign.COUNT)),
     **dict.fromkeys(("arith.addi", "arith.subi"), _add),
     **dict.fromkeys(("arith.divsi", "arith.divui", "arith.shrsi", "arith.shrui"), _divide),
     **dict.fromkeys(("arith.remsi", "arith.remui"), _remainder),

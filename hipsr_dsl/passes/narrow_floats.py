@@ -27,16 +27,18 @@ _F16_INSTRUCTIONS = {
 
 
 def promote_narrow_floats(
-    module: mlir.ir.Module, target: Target, native_f16: bool = False, dot_operands: Collection[str] = ()
+    module: mlir.ir.Module, target: Target, native_f16: bool = False, native_fp8: Collection[str] = ()
 ) -> None:
-    """`native_f16` keeps simple float16 arithmetic. `dot_operands` names the fp8 types that `dot` takes."""
+    """`native_f16` keeps simple float16 arithmetic. `native_fp8` types have casts and a `dot`."""
     for op in mlir.walk(module.operation):
         name = op.name
         if name == "vector.contract":
-            _extend_dot_operands(op, target, dot_operands)
+            _extend_dot_operands(op, target, native_fp8)
         elif name.startswith(("arith.", "math.")) and name not in _MOVES and _needs_rewriting(op, native_f16):
             with before(op, target):
-                result = (_convert(op) if name in _CONVERSIONS else _compute_in_float32(op)).handle
+                result = (
+                    _convert(op, native_fp8) if name in _CONVERSIONS else _compute_in_float32(op)
+                ).handle
             replace(op, result)
 
 
@@ -59,9 +61,10 @@ def _widen(x: tensor) -> tensor:
     return current().call(conversions.to_float32, x) if _is_narrow(x.dtype) else x
 
 
-def _convert(op: mlir.ir.Operation) -> tensor:
+def _convert(op: mlir.ir.Operation, native_fp8: Collection[str]) -> tensor:
     call = current().call
-    x, to = _widen(as_tensor(op.operands[0])), from_handle(op.result).dtype
+    x, to = as_tensor(op.operands[0]), from_handle(op.result).dtype
+    x = convert(x, dtypes.float32) if x.dtype.mlir_name in native_fp8 else _widen(x)
     toward_zero = "tile.toward_zero" in op.attributes
     if op.name == "arith.uitofp":
         x = convert(x, integer_dtype(x.dtype.primitive_bitwidth, signed=False))
@@ -69,6 +72,8 @@ def _convert(op: mlir.ir.Operation) -> tensor:
         return convert(x, to)
     if _is_narrow(to):
         x = call(conversions.to_odd_float32, x) if x.dtype is dtypes.float64 else convert(x, dtypes.float32)
+    if to.mlir_name in native_fp8 and not toward_zero:
+        return convert(x, to)
     return call(conversions.narrowed, x, to, toward_zero)
 
 

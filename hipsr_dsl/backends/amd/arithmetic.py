@@ -5,64 +5,68 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from hipsr_dsl.backends.amd.conversions import clamped, convert, converts_in_pairs
 from hipsr_dsl.backends.gpu.code import Code
-from hipsr_dsl.backends.llvm.builder import Value, constant
+from hipsr_dsl.backends.gpu.layout import constant_bits
+from hipsr_dsl.backends.gpu.placed import facts_of, layout_of
+from hipsr_dsl.backends.llvm.builder import Value, constant, i32
 from hipsr_dsl.ir.program import Op, Program
 
 NATIVE_MATH = {(f"math.{name}", "f32") for name in ("exp", "exp2", "log2", "rsqrt")}
 _PACKED = frozenset({"arith.addf", "arith.subf", "arith.mulf", "math.fma", "math.exp"})
-_SMALLEST_NORMAL = 2.0**-126
+_SMALLEST_NORMAL, _LARGEST = 2.0**-126, 2.0**128 - 2.0**104
+_EXPONENT = 0x7F800000
 
 
 class Arithmetic:
     def __init__(self, code: Code, program: Program, family: str) -> None:
         self._code, self._family = code, family
-        # Beside a dot of 16-bit floats, the last bits and the subnormal results of exponentials are noise.
+        # Beside a dot of narrow numbers, the last bits and the subnormal results of exponentials are noise.
         self._is_coarse = any(
             op.name == "dot" and op.operands[0].type.bits <= 16 for op in program.body.walk()
         )
+        self._by_reciprocal = _divisions_by_reciprocal(program)
 
     def works_in_pairs(self, op: Op) -> bool:
-        element = op.result.type.element
-        if op.name == "arith.truncf":
-            return self._family == "cdna4" and op.operands[0].type.element == "f32"
-        return op.name in _PACKED and (
-            element == "f16" or (element == "f32" and self._family.startswith("cdna"))
-        )
+        if op.name in ("arith.truncf", "arith.extf"):
+            return converts_in_pairs(op, self._family)
+        element, is_packed = op.result.type.element, op.name in _PACKED or op in self._by_reciprocal
+        return is_packed and (element == "f16" or (element == "f32" and self._family.startswith("cdna")))
 
     def lower(self, op: Op, operands: Sequence[Value]) -> Value | None:
         code, x = self._code, operands[0]
-        match op.name, op.operands[0].type.element, op.result.type.element:
-            case "math.exp", _, _:
+        match op.name:
+            case "math.exp":
                 return self._exp(x)
-            case "math.exp2", _, _:
+            case "math.exp2":
                 return self._instruction("exp2", x) if self._is_coarse else code.intrinsic("exp2", x)
-            case "math.log2", _, _:
+            case "math.log2":
                 return code.intrinsic("log2", x)
-            case "math.rsqrt", _, _:
+            case "math.rsqrt":
                 return self._rsqrt(x)
-            case "arith.truncf", "f32", "bf16" if self._family == "cdna4":
-                return code.cast("bitcast", code.cast("fptrunc", x, "bfloat"), "i16")
-            case "arith.fptosi", "f32", "i8" | "i16":
-                return self._to_narrow_integer(x, op.result.type.bits)
-        return None
+            case "arith.divf" if op in self._by_reciprocal:
+                return self._divide(*operands)
+            case "arith.addf" | "arith.subf" if x.type == "float" and self._family.startswith("rdna"):
+                return self._add_mixed(op, *operands)
+        return convert(code, op, x, self._family)
 
     def _instruction(self, name: str, x: Value) -> Value:
         """The bare instruction: within 1 ulp, with subnormals taken as zero."""
-        code = self._code
-        return code.pack(
-            [code.call(f"llvm.amdgcn.{name}.f32", "float", lane) for lane in code.split(x, "float")]
-        )
+        code, lanes = self._code, self._code.split(x, "float")
+        return code.pack([code.call(f"llvm.amdgcn.{name}.f32", "float", lane) for lane in lanes])
 
     def _times(self, x: Value, factor: Value | float) -> Value:
         return self._code.binary("fmul", x, factor if isinstance(factor, Value) else constant(x.type, factor))
 
-    def _clamped(self, x: Value, low: float, high: float) -> Value:
-        """NaN gives `low`."""
-        code, bounds = self._code, (constant("float", low), constant("float", high))
-        return code.pack(
-            [code.call("llvm.amdgcn.fmed3.f32", "float", lane, *bounds) for lane in code.split(x, "float")]
-        )
+    def _add_mixed(self, op: Op, x: Value, y: Value) -> Value | None:
+        """A multiply-add can widen its float16 operands, and an add cannot. The 1 is hidden from LLVM."""
+        code = self._code
+        if any(operand.op and operand.op.name == "arith.mulf" for operand in op.operands):
+            return None
+        if all(code.before_extension(operand) == operand for operand in (x, y)):
+            return None
+        one = code.call("llvm.amdgcn.readfirstlane.f32", "float", constant("float", 1.0))
+        return code.intrinsic("fma", code.negate(y) if op.name == "arith.subf" else y, one, x)
 
     def _exp(self, x: Value) -> Value:
         """exp(x / 2) squared, which is right for subnormal results, times what rounding x log2(e) lost."""
@@ -72,7 +76,7 @@ class Arithmetic:
         if self._is_coarse:
             return self._times(root, root)
         lost = code.intrinsic("fma", power, constant(x.type, -2 * math.log(2)), x)
-        factor = self._clamped(code.binary("fadd", lost, constant(x.type, 1.0)), 0.5, 2.0)
+        factor = clamped(code, code.binary("fadd", lost, constant(x.type, 1.0)), 0.5, 2.0)
         return self._times(self._times(root, factor), root)
 
     def _rsqrt(self, x: Value) -> Value:
@@ -81,11 +85,51 @@ class Arithmetic:
         scale = code.select(is_tiny, constant("float", 2.0**12), constant("float", 1.0))
         return self._times(self._instruction("rsq", self._times(x, self._times(scale, scale))), scale)
 
-    def _to_narrow_integer(self, x: Value, bits: int) -> Value:
-        """Saturates with no comparison: each sign is clamped apart, and NaN gives 0 on both sides."""
-        code, limit = self._code, 2.0 ** (bits - 1)
-        above, below = (
-            self._clamped(x, 0.0, limit - 1),
-            self._clamped(code.emit(x.type, f"fneg {x}"), 0.0, limit),
-        )
-        return code.cast("trunc", code.cast("fptosi", code.binary("fsub", above, below), "i32"), f"i{bits}")
+    def _divide(self, x: Value, divisor: Value) -> Value:
+        """One correction of x times the rounded reciprocal gives the rounded quotient (Markstein).
+
+        That fails only where the residual underflows, for quotients below 2**-100.
+        """
+        code = self._code
+        lanes = map(self._prepare_divisor, code.split(divisor, "float"))
+        scale, scaled, reciprocal = map(code.pack, zip(*lanes, strict=True))
+        x = self._times(x, scale)
+        estimate = self._times(x, reciprocal)
+        excess = clamped(code, code.intrinsic("fma", scaled, estimate, code.negate(x)), -_LARGEST, _LARGEST)
+        return code.intrinsic("fma", code.negate(excess), reciprocal, estimate)
+
+    def _prepare_divisor(self, divisor: Value) -> tuple[Value, Value, Value]:
+        """A signed power of two, the divisor times it (positive, and near 1), and the reciprocal of that.
+
+        For 0, infinity and NaN, the first is the reciprocal and the others are 1.
+        """
+        code, one = self._code, constant("float", 1.0)
+        exponent = code.binary("and", code.bitcast(divisor, "i32"), _EXPONENT)
+        inverse = code.intrinsic("smax", code.sub(i32(253 << 23), exponent), i32(1 << 23))
+        scale = code.intrinsic("copysign", code.bitcast(inverse, "float"), divisor)
+        scaled = self._times(divisor, scale)
+        is_ordinary = code.call("llvm.is.fpclass.f32", "i1", scaled, i32(1 << 8))  # Positive and normal.
+        scale = code.select(is_ordinary, scale, self._instruction("rcp", divisor))
+        scaled = code.select(is_ordinary, scaled, one)
+        return scale, scaled, code.binary("fdiv", one, scaled)
+
+
+def _divisions_by_reciprocal(program: Program) -> set[Op]:
+    """Those whose quotients are only rounded to 16 bits, and share a divisor within each thread."""
+    ops = list(program.body.walk())
+    exact = {value for op in ops for block in op.blocks for value in block.yields}
+    exact.update(
+        value for op in ops if op.name != "arith.truncf" or op.result.type.bits != 16 for value in op.operands
+    )
+    return {
+        op
+        for op in ops
+        if op.name == "arith.divf"
+        and op.result.type.element == "f32"
+        and op.result.shape
+        and op.result not in exact
+        and (
+            constant_bits(op.result.shape, facts_of(op.operands[1])) & layout_of(op.result).register_mask
+        ).bit_count()
+        > 1
+    }

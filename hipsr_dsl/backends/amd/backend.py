@@ -23,7 +23,7 @@ from hipsr_dsl.targets import GpuTarget, Target
 def legalise_floats(module: mlir.ir.Module, target: Target) -> None:
     assert isinstance(target, GpuTarget)
     promote_narrow_floats(
-        module, target, native_f16=True, dot_operands=tuple(FP8_FORMATS.get(target.family, ()))
+        module, target, native_f16=True, native_fp8=tuple(FP8_FORMATS.get(target.family, ()))
     )
     expand_math(module, target, native=NATIVE_MATH)
 

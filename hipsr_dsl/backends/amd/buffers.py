@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from hipsr_dsl.backends.gpu.code import Code
+from hipsr_dsl.backends.gpu.layout import log2
 from hipsr_dsl.backends.gpu.vendor import Address
 from hipsr_dsl.backends.llvm.builder import Value, constant, i32, i64
 
@@ -18,17 +19,19 @@ def suits_buffer(address: Address) -> bool:
 
 def buffer_operands(code: Code, address: Address, is_rdna: bool) -> list[Value]:
     """The resource, the lane's offset, the wave's offset and the cache policy."""
-    offset = address.offset
-    if offset.is_small and offset.constant >= 0:  # All that is left to each lane is small and not negative.
-        base = code.offset(address.base, f"i{8 * address.itemsize}", code.resize(offset.uniform, "i64"))
-        offset = offset.resized("i32", code).times(i32(address.itemsize), code)
-        lane = offset.varying
+    offset, shift = address.offset.resized("i32", code), log2(address.itemsize)
+    if address.is_count:
+        base, lane = address.base, code.binary("shl", code.add(offset.varying, offset.uniform), shift)
+    elif offset.is_small and offset.constant >= 0:  # What is left to each lane is small and not negative.
+        start = code.resize(address.offset.uniform, "i64")
+        base = code.offset(address.base, f"i{8 * address.itemsize}", start)
+        lane = code.binary("shl", offset.varying, shift)
     else:
         base = code.offset(address.base, "i8", -_BIAS)
-        offset = offset.resized("i32", code).times(i32(address.itemsize), code)
-        lane = code.add(offset.varying, code.add(offset.uniform, _BIAS))
-    own = offset.constant & _OWN_OFFSET
-    lane = code.select(address.mask, code.add(lane, offset.constant - own), i32(_EXTENT))
+        start = code.add(code.binary("shl", offset.uniform, shift), _BIAS)
+        lane = code.add(code.binary("shl", offset.varying, shift), start)
+    own = offset.constant << shift & _OWN_OFFSET
+    lane = code.select(address.mask, code.add(lane, (offset.constant << shift) - own), i32(_EXTENT))
     extent = code.select(address.uniform_mask, i64(_EXTENT), i64(0))
     flags = i32(0x31027000 if is_rdna else 0x27000)
     resource = code.call(

@@ -22,18 +22,18 @@ _COUNTS = {
 }
 
 
-class _Simd(NamedTuple):
+class Simd(NamedTuple):
     vgprs: int
     granule: int
     waves: int
     lds_bytes: int  # Shared by four SIMDs.
 
 
-def _simd_of(target: GpuTarget) -> _Simd:
+def simd_of(target: GpuTarget) -> Simd:
     if target.family.startswith("cdna"):
-        return _Simd(512, 8, 8, target.lds_bytes)
+        return Simd(512, 8, 8, target.lds_bytes)
     is_small = target.name in ("gfx1102", "gfx1103", "gfx1150", "gfx1152", "gfx1153")
-    return _Simd(*((1024, 16) if is_small else (1536, 24)), 16, 128 * 1024)
+    return Simd(*((1024, 16) if is_small else (1536, 24)), 16, 128 * 1024)
 
 
 def kernel_metadata(binary: bytes) -> dict[str, Any]:
@@ -51,7 +51,7 @@ def read_resources(binary: bytes, target: GpuTarget) -> dict[str, int]:
 
 def occupancy(target: GpuTarget, threads: int, vgprs: int, lds_bytes: int) -> int:
     """How many waves one SIMD can hold, given the registers and the LDS that they need."""
-    simd = _simd_of(target)
+    simd = simd_of(target)
     by_registers = simd.vgprs // (-(-max(vgprs, 1) // simd.granule) * simd.granule)
     by_lds = -(-(simd.lds_bytes // max(lds_bytes, 1) * threads // target.wave_size) // 4)
     return min(simd.waves, by_registers, by_lds)

@@ -9,9 +9,12 @@ from hipsr_dsl.backends.amd import lanes
 from hipsr_dsl.backends.amd.arithmetic import Arithmetic
 from hipsr_dsl.backends.amd.buffers import buffer_operands, suits_buffer
 from hipsr_dsl.backends.amd.matrix_instructions import matrix_instructions
+from hipsr_dsl.backends.amd.resources import occupancy, simd_of
 from hipsr_dsl.backends.gpu.code import Code, raw_type
 from hipsr_dsl.backends.gpu.layout import bits_in
 from hipsr_dsl.backends.gpu.matrix import MatrixInstruction
+from hipsr_dsl.backends.gpu.pressure import check_pressure
+from hipsr_dsl.backends.gpu.swizzle import Banks
 from hipsr_dsl.backends.gpu.vendor import Address, Combine, Values, Vendor
 from hipsr_dsl.backends.llvm.builder import FALSE, TRUE, Module, Value, i32, mangle, vector_of
 from hipsr_dsl.backends.output import symbol_for
@@ -24,20 +27,28 @@ _UNUSED_INPUTS = (
     *("default-queue", "completion-action", "lds-kernel-id", "flat-scratch-init"),
     *("workitem-id-y", "workitem-id-z", "cluster-id-x", "cluster-id-y", "cluster-id-z"),
 )
+_MOST_WORDS = 8192  # A quarter of the scratch memory that a lane can address, past which LLVM aborts.
 
 
 class Amd(Vendor):
     atomic_scopes = {"cta": 'syncscope("workgroup")', "gpu": 'syncscope("agent")', "sys": ""}
+    # Without these, a float atomic is a loop of compare-and-swap on most GPUs.
+    atomic_hints = ", !amdgpu.no.fine.grained.memory !{}, !amdgpu.ignore.denormal.mode !{}"
 
     def __init__(self, target: GpuTarget, options: Options) -> None:
         super().__init__(target, options)
         self.is_rdna = target.family.startswith("rdna")
         self.matrix_instructions = matrix_instructions(target.family)
+        self.banks = Banks(256, (1, 2, 12, 20)) if target.family == "cdna4" else Banks(128, (1, 2, 20))
+        waves = max(options.waves_per_eu, -(-options.num_warps // 4))
+        self.registers = min(256, simd_of(target).vgprs // waves)
 
     def open_kernel(
-        self, module: Module, program: Program, parameters: Sequence[tuple[str, str, str]]
+        self, module: Module, program: Program, parameters: Sequence[tuple[str, str, str]], lds_bytes: int
     ) -> Code:
-        threads, waves = self.workgroup.threads, self.options.waves_per_eu
+        threads = self.workgroup.threads
+        waves = min(self.options.waves_per_eu, occupancy(self.target, threads, 0, lds_bytes))
+        check_pressure(program, _MOST_WORDS)
         queries = {(op.name, op.attributes.get("axis")) for op in program.body.walk()}
         unused = [f"workgroup-id-{'xyz'[axis]}" for axis in (1, 2) if ("program_id", axis) not in queries]
         unused += [] if any(name == "num_programs" for name, _ in queries) else ["implicitarg-ptr"]
@@ -45,8 +56,10 @@ class Amd(Vendor):
             *(f'"amdgpu-no-{name}"' for name in (*_UNUSED_INPUTS, *unused)),
             f'"amdgpu-flat-work-group-size"="{threads},{threads}"',
             f'"amdgpu-waves-per-eu"="{waves},{waves}"' if waves else "",
-            '"amdgpu-agpr-alloc"="0"',
+            '"amdgpu-agpr-alloc"="0"',  # Results stay in VGPRs, and AGPRs take what would spill.
             '"uniform-work-group-size"="true"',
+            # That mode only quiets signalling NaNs, and costs an instruction for each operand of min and max.
+            '"amdgpu-ieee"="false"' if self.target.family != "rdna4" else "",
         ]
         module.lines += [
             "!llvm.module.flags = !{!0}",
@@ -120,6 +133,11 @@ class Amd(Vendor):
             )
             result = self._call(f"{name}.{mangle(total.type)}.{mangle(type)}", total.type, *is_signed)
         return code.split(result, total.element)
+
+    def close_step(self) -> None:
+        """WMMA's operands are large, and LLVM would fill every register with those of later steps."""
+        if self.is_rdna:
+            self._call("sched.barrier", "void", i32(0))
 
     def _operand_type(self, instruction: MatrixInstruction, elements: Values) -> str:
         element, count = elements[0].type, len(elements)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import TypeGuard
 
 from hipsr_dsl.backends.gpu.coalescing import VECTOR_BYTES
 from hipsr_dsl.backends.gpu.placed import Buffer, Slot
 from hipsr_dsl.errors import OutOfResources
-from hipsr_dsl.ir.program import Block, Program
+from hipsr_dsl.ir.program import Block, Program, Value
 from hipsr_dsl.targets import GpuTarget
 
 _SHARED_BYTES = 32 * 1024  # Up to this, more LDS is a fair price for one barrier less.
@@ -34,6 +35,9 @@ def allocate_lds(program: Program, target: GpuTarget) -> int:
         for buffer in group:
             buffer.offset = offset
             offset += _bytes([buffer])
+    for value in (value for op in program.body.walk() for value in op.results):
+        if isinstance(value, Buffer) and value.is_resident:
+            value.offset, total = total, total + _bytes([value])
     return _allocate_rings(program, total)
 
 
@@ -53,6 +57,10 @@ def _bytes(group: list[Buffer]) -> int:
     return sum(max(buffer.bytes, VECTOR_BYTES) for buffer in group)
 
 
+def _is_passing(value: Value) -> TypeGuard[Buffer]:
+    return type(value) is Buffer and not value.is_resident
+
+
 def _groups(block: Block) -> Iterator[tuple[Block, list[Buffer]]]:
     """A buffer is read once, in the block that writes it."""
     group: list[Buffer] = []
@@ -60,9 +68,9 @@ def _groups(block: Block) -> Iterator[tuple[Block, list[Buffer]]]:
     for op in block.ops:
         for nested in op.blocks:
             yield from _groups(nested)
-        written = [result for result in op.results if type(result) is Buffer]
+        written = [result for result in op.results if _is_passing(result)]
         group += written
-        unread += len(written) - sum(type(operand) is Buffer for operand in op.operands)
+        unread += len(written) - sum(map(_is_passing, op.operands))
         if group and not unread:
             yield block, group
             group = []

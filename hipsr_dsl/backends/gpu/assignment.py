@@ -94,6 +94,8 @@ class Assignment:
                     self._wanted_axis.update({a: len(a.shape) - 1, b: len(b.shape) - 2})
             elif op.name == "store" and (axis := self.coalescing.contiguous_axis(op)) is not None:
                 self._wanted_axis.setdefault(op.operands[3], axis)
+            elif op.name == "scan":
+                self._wanted_axis.update(dict.fromkeys(op.operands, op.attributes["axis"]))
             elif op.name == "broadcast" and op.result.type.size > op.operands[0].type.size:
                 self._broadcast.add(op.operands[0])
             elif op.is_elementwise or op.name in VIEWS or op.name == "load":
@@ -158,11 +160,18 @@ class Assignment:
                 return self._home_or_default(op.operands[1:])
             return Home(Strength.MEMORY, self.coalescing.best_layout(op, self._wanted_axis.get(op.result)))
         if op.name == "reduce":
-            home = self._home_or_default(op.operands)
-            return Home(home.strength, result_layout(op, home.layout))
+            return self._home_of_reduction(op)
         if op.name in ("scan", "gather"):
             return self._home_or_default(op.operands if op.name == "scan" else op.operands[1:])
         return Home(Strength.MATRIX, self._plan_dot(op)) if op.name == "dot" else None
+
+    def _home_of_reduction(self, op: Op) -> Home:
+        """Results that pass through LDS anyway come out spread over threads, unless they are broadcast."""
+        home, result = self._home_or_default(op.operands), op.results[0]
+        crosses_waves = set(home.layout.waves) & set(axis_bits(home.layout.shape, op.attributes["axis"]))
+        if crosses_waves and self._broadcast.isdisjoint(op.results):
+            return Home(Strength.DEFAULT, self.coalescing.default_layout(result.shape))
+        return Home(home.strength, result_layout(op, home.layout))
 
     def _plan_dot(self, op: Op) -> Layout:
         table, size = self._vendor.matrix_instructions, self._vendor.options.matrix_instr_nonkdim
@@ -238,7 +247,7 @@ class Assignment:
             return [self._group.spread(())]
         result = op.results[0]
         demands = [layout for value in op.results for layout in self._demands.get(value, ())]
-        if not (home := self.layout_of(result)):
+        if not (own := self.layout_of(result)):
             return demands
         if not demands and result.type.size > 1 and op.name not in ("atomic_rmw", "atomic_cas"):
             return []
@@ -247,7 +256,7 @@ class Assignment:
             self.coalescing.tolerates(load, demands[0], bool(self.plans)) for load in loads
         ):
             return demands
-        return [home]
+        return [own]
 
     def _variant(self, op: Op, layout: Layout) -> tuple[Sequence[Layout], Layout]:
         if op.name in VIEWS:

@@ -95,7 +95,7 @@ class Coalescing:
             return False
         instructions, lines = self._cost(op, layout)
         best_instructions, best_lines = self._cost(op, self.best_layout(op))
-        return instructions <= best_instructions << is_matrix and lines <= 4 * best_lines
+        return instructions <= best_instructions << is_matrix and lines <= 2 * best_lines << is_matrix
 
     def _cost(self, op: Op, layout: Layout) -> tuple[int, int]:
         """The instructions that a wave issues, and the cache lines that they touch in all."""

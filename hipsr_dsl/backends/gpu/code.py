@@ -93,6 +93,9 @@ class Code(Function):
             with self.when(condition):
                 yield
 
+    def negate(self, value: Value) -> Value:
+        return self.emit(value.type, f"fneg {value}")
+
     def linear(self, value: Value, basis: Sequence[int]) -> Value:
         """Apply a linear map over GF(2). Bits that move the same distance move together."""
         by_distance: dict[int, int] = {}
@@ -126,9 +129,12 @@ class Code(Function):
         if opcode == "trunc" and source and source.element == element:
             return source
         result = super().cast(opcode, value, element)
-        if opcode in ("sext", "zext") and result != value:
+        if opcode in ("sext", "zext", "fpext") and result != value:
             self._extended[result] = value
         return result
+
+    def before_extension(self, value: Value) -> Value:
+        return self._extended.get(value, value)
 
     def extract(self, vector: Value, lane: Value | int) -> Value:
         if vector.known is not None:

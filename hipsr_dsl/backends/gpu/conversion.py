@@ -37,9 +37,13 @@ class Converter:
             elif plan and layout != plan.d.layout:  # A dot's operands are staged whole, with k innermost.
                 k_bits = axis_bits(layout.shape, len(layout.shape) - (1 if layout == plan.a.layout else 2))
                 order = tuple(bit for bit in k_bits if bit & layout.register_mask)
-                buffers[i] = self._stage(tile, choose_swizzle(tile.layout, layout, itemsize, 0, order))
+                buffers[i] = self._stage(
+                    tile, choose_swizzle(tile.layout, layout, itemsize, self.vendor.banks, 0, order)
+                )
             elif tile.type.size * itemsize * len(wanted) <= _MODEST_BYTES:
-                buffers[i] = self._stage(tile, choose_swizzle(tile.layout, layout, itemsize))
+                buffers[i] = self._stage(
+                    tile, choose_swizzle(tile.layout, layout, itemsize, self.vendor.banks)
+                )
             else:
                 results[i] = self._convert_in_parts(tile, layout)
         for i, buffer in buffers.items():
@@ -56,7 +60,7 @@ class Converter:
         fixed += sum(
             others[: max(0, self._excess_bits(tile, self.vendor.target.lds_bytes) - fixed.bit_count())]
         )
-        swizzle = choose_swizzle(tile.layout, layout, tile.type.itemsize, fixed)
+        swizzle = choose_swizzle(tile.layout, layout, tile.type.itemsize, self.vendor.banks, fixed)
         return self._read_in_parts("fetch", tile, swizzle, fixed, [], layout)
 
     def gather(self, tile: Value, indices: Value, axis: int) -> Placed:
@@ -87,12 +91,16 @@ class Converter:
         rank, buffers = len(result.shape), []
         for side, k_axis in ((a, rank - 1), (b, rank - 2)):
             reader = fma_operand_layout(result, side.shape, k_axis)
-            buffers.append(self._stage(side, choose_swizzle(layout_of(side), reader, side.type.itemsize)))
+            buffers.append(
+                self._stage(
+                    side, choose_swizzle(layout_of(side), reader, side.type.itemsize, self.vendor.banks)
+                )
+            )
         return buffers
 
     def share_with_replicas(self, tile: Placed) -> Placed:
         """Only the first replica has the result of an atomic."""
-        swizzle = choose_swizzle(tile.layout, tile.layout, tile.type.itemsize)
+        swizzle = choose_swizzle(tile.layout, tile.layout, tile.type.itemsize, self.vendor.banks)
         return self._add("fetch", [self._stage(tile, swizzle, once=True)], tile.type, tile.layout)
 
     def reshape(self, tile: Placed, layout: Layout) -> Placed:

@@ -12,13 +12,14 @@ from hipsr_dsl.analysis.effects import ACCESSES
 from hipsr_dsl.backends.gpu.assignment import CONTROL_FLOW, Assignment
 from hipsr_dsl.backends.gpu.coalescing import Coalescing
 from hipsr_dsl.backends.gpu.conversion import Converter
-from hipsr_dsl.backends.gpu.layout import Layout, axis_bits, axis_mask, bits_in
-from hipsr_dsl.backends.gpu.placed import Placed
+from hipsr_dsl.backends.gpu.layout import Layout, axis_bits, axis_mask, bits_in, result_layout
+from hipsr_dsl.backends.gpu.placed import Placed, layout_of
 from hipsr_dsl.backends.gpu.vendor import Vendor
 from hipsr_dsl.errors import OutOfResources
 from hipsr_dsl.ir.program import Block, Op, Program, Type, Value
 
 MAX_ELEMENTS_PER_THREAD = 4096
+_PARTIALS = 2048  # More partial results than this would take too much LDS.
 
 
 def distribute(program: Program, vendor: Vendor) -> Program:
@@ -161,22 +162,26 @@ def _fold(op: Op, operands: Sequence[Value], bits: Sequence[int], block: Block) 
 
 
 def _reduce(op: Op, operands: list[Value], layout: Layout, converter: Converter) -> list[Placed]:
-    """Each wave reduces its share. Then every wave fetches all the partial results, and reduces those."""
-    assert isinstance(operands[0], Placed)
-    source, axis, block = operands[0].layout, op.attributes["axis"], converter.block
-    parts = _fold(
-        op, operands, [bit for bit in axis_bits(source.shape, axis) if bit not in source.waves], block
-    )
-    shape = parts[0].shape
-    if remaining := axis_bits(shape, axis):
-        # The lanes that were just reduced over are free to take one partial result each.
-        few = parts[0].layout.register_count << len(remaining) <= 4
-        spread = iter([] if few else remaining)
-        lanes = tuple(bit or next(spread, 0) for bit in parts[0].layout.lanes)
-        waves = tuple(bit & ~axis_mask(shape, axis) for bit in parts[0].layout.waves)
-        parts = _fold(
-            op, converter.convert([(part, Layout(shape, lanes, waves)) for part in parts]), remaining, block
-        )
+    """Each wave reduces its share. Then threads fetch the partial results they need, and reduce those."""
+    source, axis, block = layout_of(operands[0]), op.attributes["axis"], converter.block
+    bits = axis_bits(source.shape, axis)
+    left = [bit for bit in bits if bit in source.waves]
+    if left and layout.register_count < result_layout(op, source).register_count:
+        # LDS gathers from other lanes too, and a whole vector at a time.
+        for bit in reversed([bit for bit in source.lanes if bit in bits]):
+            partials = 2 << len(left)
+            if layout.register_count * partials <= 16 and op.results[0].type.size * partials <= _PARTIALS:
+                left.append(bit)
+    parts = _fold(op, operands, [bit for bit in bits if bit not in left], block)
+    if left:
+        shape = parts[0].shape
+        remaining = axis_bits(shape, axis)
+        others = [bit for bit in bits_in(parts[0].type.size - 1) if bit not in remaining]
+        wanted = layout.mapped(shape, {1 << place: bit for place, bit in enumerate(others)})
+        # Lanes that hold the same result are free to take one partial result each.
+        spread = iter([] if wanted.register_count <= 4 else remaining)
+        wanted = wanted._replace(lanes=tuple(bit or next(spread, 0) for bit in wanted.lanes))
+        parts = _fold(op, converter.convert([(part, wanted) for part in parts]), remaining, block)
     return [converter.reshape(part, layout) for part in parts]
 
 

@@ -52,7 +52,7 @@ class _Carried:
             variable.set(code.join(values, self._type) if values[1:] else values[0])
 
     def get(self, target: Value) -> None:
-        code, registers = self._emitter.code, {}
+        code, registers = self._emitter.code, dict[int, llvm.Value]()
         for first, variable in self._variables.items():
             values = code.split(variable.get(), self._element) if self._group[1:] else [variable.get()]
             registers.update(zip((first | at for at in self._group), values, strict=True))

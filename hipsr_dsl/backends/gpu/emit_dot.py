@@ -40,6 +40,8 @@ def _emit_matrix_dot(emitter: Emitter, op: Op, plan: DotPlan) -> None:
     totals = {block: [c[block | at] for at in d_elements] for block in blocks}
     k_mask = (op.operands[0].shape[-1] - 1) & plan.a.layout.register_mask & ~sum(plan.a.elements)
     for k in span(bits_in(k_mask)):
+        if k:
+            emitter.vendor.close_step()
         for block in blocks:
             left = _fragment(emitter, a, plan.a, rows[block] | k)
             right = _fragment(emitter, b, plan.b, columns[block] | k * op.result.shape[-1])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import cast
 
+from hipsr_dsl.analysis.axis_facts import Sign
 from hipsr_dsl.backends.gpu.barriers import semantics
 from hipsr_dsl.backends.gpu.coalescing import accessed_value
 from hipsr_dsl.backends.gpu.code import bytes_of, raw_type
@@ -101,10 +102,9 @@ def _atomic(
         raise op.error(f"a GPU has no atomic {kind[1:]} on 8-bit floats", "Accumulate in float32 instead.")
     name = "bfloat" if element.element == "bf16" else llvm_element(element.element)
     type = llvm.vector_of(name, bytes_of(raw) // element.itemsize) if kind.startswith("f") else raw
-    return code.bitcast(
-        code.emit(type, f"atomicrmw {kind} {pointer}, {code.bitcast(operands[0], type)} {order}, {align}"),
-        raw,
-    )
+    hints = emitter.vendor.atomic_hints if op.attributes.get("scope") != "sys" else ""
+    text = f"atomicrmw {kind} {pointer}, {code.bitcast(operands[0], type)} {order}, {align}{hints}"
+    return code.bitcast(code.emit(type, text), raw)
 
 
 def _accesses(emitter: Emitter, op: Op, skipped: int = 0) -> Iterator[tuple[list[int], Address]]:
@@ -127,6 +127,7 @@ def _accesses(emitter: Emitter, op: Op, skipped: int = 0) -> Iterator[tuple[list
                 emitter.tiles[offsets].sum(first),
                 active,
                 uniform_mask,
+                facts_of(offsets).sign == Sign.COUNT,
             ),
         )
 

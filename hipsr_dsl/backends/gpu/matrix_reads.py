@@ -11,7 +11,7 @@ from typing import NamedTuple
 from hipsr_dsl.backends.gpu.layout import Layout, bits_in, log2
 from hipsr_dsl.backends.gpu.matrix import DotPlan
 from hipsr_dsl.backends.gpu.placed import Placed
-from hipsr_dsl.backends.gpu.swizzle import Swizzle, choose_swizzle
+from hipsr_dsl.backends.gpu.swizzle import Banks, Swizzle, choose_swizzle
 
 
 class MatrixRead(NamedTuple):
@@ -36,5 +36,5 @@ def plan_matrix_read(tile: Placed, layout: Layout, plan: DotPlan) -> MatrixRead 
     transposed = itemsize == 2 and len(tile.layout.run(by_other)) > len(tile.layout.run(by_k))
     along, across = (by_other, by_k) if transposed else (by_k, by_other)
     rows = layout._replace(lanes=(*across, *matrices, 0, 0)[:5])
-    swizzle = choose_swizzle(tile.layout, rows, itemsize, 0, along)
+    swizzle = choose_swizzle(tile.layout, rows, itemsize, Banks(), 0, along)
     return MatrixRead(rows, swizzle, in_word, matrices, transposed) if swizzle.vector == along else None

@@ -47,6 +47,7 @@ class Buffer(Value):
     fixed: int = 0
     part: int = 0
     offset: int = 0  # In bytes.
+    is_resident: bool = False  # It is read again and again, so it has LDS to itself.
 
     @property
     def bytes(self) -> int:

@@ -13,7 +13,10 @@ _LONGEST_RECOMPUTATION = 200
 
 
 def prefetch_dot_operands(program: Program, num_stages: int) -> None:
-    """The loaded tile becomes a carried value. Its registers are refilled as soon as they are in LDS."""
+    """The loaded tile becomes a carried value. Its registers are refilled as soon as they are in LDS.
+
+    A loop with no dot prefetches its tiles only if it has a `num_stages` of its own.
+    """
     aliasing = Aliasing(program)
     for block in [program.body, *(nested for op in program.body.walk() for nested in op.blocks)]:
         for loop in [
@@ -45,13 +48,17 @@ def movable_ops(loop: Op, aliasing: Aliasing) -> set[Op]:
 
 def _prefetch(loop: Op, outer: Block, aliasing: Aliasing) -> None:
     body = loop.blocks[0]
-    if not any(op.name == "dot" for op in body.ops):
+    has_dot = any(op.name == "dot" for op in body.ops)
+    if not has_dot and "num_stages" not in loop.attributes:
         return
     movable = movable_ops(loop, aliasing)
     chosen = {
-        load: stage
+        load: refill_after
         for load in body.ops
-        if load.name == "load" and (stage := _last_stage(load, body)) and can_run_early(load, body, movable)
+        if load.name == "load"
+        and load.result.shape
+        and (refill_after := _last_stage(load, body) if has_dot else load)
+        and can_run_early(load, body, movable)
     }
     if not chosen:
         return

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from hipsr_dsl.backends.gpu.code import Code, bytes_of
 from hipsr_dsl.backends.gpu.layout import Workgroup, bits_in, log2
 from hipsr_dsl.backends.gpu.matrix import MatrixInstruction
+from hipsr_dsl.backends.gpu.swizzle import Banks
 from hipsr_dsl.backends.gpu.tile import Sum
 from hipsr_dsl.backends.llvm.builder import TRUE, Module, Value, constant
 from hipsr_dsl.backends.llvm.elementwise import lower_elementwise
@@ -34,6 +35,7 @@ class Address(NamedTuple):
     offset: Sum  # In elements.
     mask: Value
     uniform_mask: Value = TRUE
+    is_count: bool = False  # No term of the offset is negative.
 
 
 class Vendor(ABC):
@@ -42,6 +44,9 @@ class Vendor(ABC):
     code: Code
     matrix_instructions: Sequence[MatrixInstruction]
     atomic_scopes: dict[str, str]  # LLVM's `syncscope(...)` for each of "cta", "gpu" and "sys".
+    banks = Banks()
+    registers = 256  # How many a thread may use.
+    atomic_hints = ""  # Metadata for the `atomicrmw` whose scope is one GPU.
     reads_matrices = False  # Whether it has `read_matrices`.
     copies_to_lds = False  # Whether it has `start_copy`, `close_copies` and `await_copies`.
 
@@ -57,7 +62,7 @@ class Vendor(ABC):
 
     @abstractmethod
     def open_kernel(
-        self, module: Module, program: Program, parameters: Sequence[tuple[str, str, str]]
+        self, module: Module, program: Program, parameters: Sequence[tuple[str, str, str]], lds_bytes: int
     ) -> Code:
         """Start the kernel's function, given each parameter's type, attributes and name."""
 
@@ -102,6 +107,10 @@ class Vendor(ABC):
     @abstractmethod
     def multiply(self, instruction: MatrixInstruction, a: Values, b: Values, c: Values) -> Values:
         """One matrix instruction, on each lane's elements."""
+
+    def close_step(self) -> None:
+        """Called between a dot's steps along k, each of which reads new operands."""
+        return
 
     def read_matrices(self, row: Value, count: int, transposed: bool) -> Values:
         """A word from each of `count` matrices in LDS, as `matrix_reads` describes."""

@@ -23,7 +23,7 @@ class Nvidia(Vendor):
     reads_matrices = copies_to_lds = True
 
     def open_kernel(
-        self, module: Module, program: Program, parameters: Sequence[tuple[str, str, str]]
+        self, module: Module, program: Program, parameters: Sequence[tuple[str, str, str]], lds_bytes: int
     ) -> Code:
         # Beside a dot of 16-bit floats, subnormal exponentials are noise, and cost three instructions each.
         is_coarse = any(op.name == "dot" and op.operands[0].type.bits <= 16 for op in program.body.walk())

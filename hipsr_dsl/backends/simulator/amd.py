@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
+
 from hipsr_dsl.backends.llvm.builder import TRUE, Value, constant, element_of, i32, lanes_of
 from hipsr_dsl.backends.simulator.amd_matrix import mfma_registers, wmma_registers
 from hipsr_dsl.backends.simulator.lane import Intrinsics, LaneCode, size_of
 from hipsr_dsl.backends.simulator.matrix import decode, multiply
 from hipsr_dsl.backends.simulator.state import NO_LANE
 from hipsr_dsl.backends.simulator.words import Word
+from hipsr_dsl.dtypes import numpy_dtype
 from hipsr_dsl.errors import SimulationError
 
 INTRINSICS = Intrinsics("llvm.amdgcn.")
@@ -316,6 +319,30 @@ def _widen_fp8(code: LaneCode, format: str, packed: Value, part: Value) -> Value
     start = count * (_immediate(part) & (4 // count - 1))
     chosen = code.shuffle(decode(code, packed, _format(code, format)), range(start, start + count))
     return code.cast("fptrunc", chosen, element_of(code.returns))
+
+
+@intrinsic(r"cvt\.pk\.(fp8|bf8)\.f32")
+def _narrow_to_fp8(code: LaneCode, format: str, a: Value, b: Value, old: Value, is_high: Value) -> Word:
+    """Rounds to nearest, ties to even. What is too large to round to a finite value faults."""
+    dtype = numpy_dtype(_format(code, format))
+    sizes = np.arange(128, dtype=np.uint8).view(dtype).astype(np.float32)
+    sizes = sizes[np.isfinite(sizes)]
+    # The bits of the largest float32 that rounds to each size.
+    limits = ((sizes[:-1] + sizes[1:]) / 2).view(np.int32) - np.arange(len(sizes) - 1) % 2
+    table = code.table([*limits.tolist(), *[1 << 31] * (128 - len(limits))])
+    nan, negative_zero = np.array([np.nan, -0.0], dtype).view(np.uint8).tolist()
+    shift = 16 * (_immediate(is_high) & 1)
+    result = code.word(old) & ~(0xFFFF << shift)
+    for place, value in enumerate((a, b)):
+        bits = code.word(code.bitcast(value, "i32"))
+        size, byte = bits & 0x7FFFFFFF, code.word(0)
+        with code.when(code.both(size > int(sizes[-1].view(np.int32)), size < 0x7F800001)):
+            code.fail("a conversion to fp8 overflows, and GPUs differ in what that gives")
+        for step in (64, 32, 16, 8, 4, 2, 1):
+            byte = code.choose(size > table[byte + (step - 1)], byte + step, byte)
+        signed = code.choose(bits.has_bit(31), code.choose(byte > 0, byte | 0x80, negative_zero), byte)
+        result |= code.choose(size > 0x7F800000, nan, signed) << shift + 8 * place
+    return result
 
 
 def _immediate(operand: Value) -> int:
