@@ -1,6 +1,8 @@
 """Triton-style tile kernels that run fast on any CPU and compile for AMD GPUs."""
 
-from hipsr_dsl import sparse
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from hipsr_dsl.bundles.exporting import export
 from hipsr_dsl.bundles.loading import Bundle, load
 from hipsr_dsl.compat.torch_ops import torch_op
@@ -24,13 +26,16 @@ from hipsr_dsl.jit.kernel import Kernel, kernel
 from hipsr_dsl.jit.recording import record_launches
 from hipsr_dsl.jit.stepping import record_steps
 from hipsr_dsl.jit.text_kernel import load_mlir
-from hipsr_dsl.jit.traced import trace
 from hipsr_dsl.jit.wrappers import heuristics
 from hipsr_dsl.language.blocks import TensorDescriptor
 from hipsr_dsl.language.markers import In, InOut, Out
 from hipsr_dsl.runtime.records import Step
 from hipsr_dsl.runtime.simulator import count_accesses
 from hipsr_dsl.version import __version__
+
+if TYPE_CHECKING:
+    from hipsr_dsl import sparse
+    from hipsr_dsl.jit.traced import trace
 
 __all__ = [
     "Bundle",
@@ -68,3 +73,12 @@ __all__ = [
     "trace",
     "use_as_triton",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The tracer loads on first use, so that a program with only kernels starts sooner."""
+    if name == "trace":
+        return importlib.import_module("hipsr_dsl.jit.traced").trace
+    if name == "sparse":
+        return importlib.import_module("hipsr_dsl.sparse")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

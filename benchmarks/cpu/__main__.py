@@ -4,10 +4,8 @@ env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE python benchmarks/cpu [--only softm
 """
 
 import argparse
-import ctypes
 import statistics
 import sys
-import time
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[2] / "examples"))
@@ -18,36 +16,13 @@ import torch
 from cases import CASES
 from chart import draw
 from machine import copy_bandwidth, fma_peak
+from timing import best_times, recycle_freed_memory
 
 from hipsr_dsl import settings
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 TOLERANCES = {"f32": 1e-4, "f16": 4e-3, "bf16": 3e-2}  # Of the largest expected value.
 PEERS = ["eager", "compile", "numba", "openblas"]
-IDLE_SECONDS = 0.25  # Longer than any contestant's workers spin.
-
-
-def recycle_freed_memory():
-    """Otherwise whoever allocates its result is timed taking page faults."""
-    trim_threshold, mmap_max = -1, -4
-    libc = ctypes.CDLL(None)
-    libc.mallopt(trim_threshold, 2**31 - 1)
-    libc.mallopt(mmap_max, 0)
-
-
-def best_times(contestants, rounds, seconds=0.15):
-    """Each contestant's lowest median over some rounds, taken in turn so that noise falls on all alike."""
-    best = {}
-    for _ in range(rounds):
-        for name, run in contestants.items():
-            time.sleep(IDLE_SECONDS)
-            samples = []
-            while sum(samples) < seconds or len(samples) < 3 and sum(samples) < 5 * seconds:
-                start = time.perf_counter()
-                run()
-                samples.append(time.perf_counter() - start)
-            best[name] = min(best.get(name, float("inf")), statistics.median(samples))
-    return best
 
 
 def measure(case, shape, dtype, peers, rounds):
