@@ -41,6 +41,10 @@ class Code(Structure):
         ("scratch_bytes", c_int64),
         ("nanoseconds_per_work", c_double),
         ("last_sizes", c_int64),
+        (
+            "skew",
+            c_int64,
+        ),  # Rises with each launch that leaves threads idle, and falls slowly with the others.
     ]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 from hipsr_dsl.errors import HipsrError
 
 MAX_THREADS = 1024
+ENVIRONMENT: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 READ_AT_EACH_LAUNCH = ("HIPSR_TARGET", "HIPSR_CHECK", "HIPSR_NUM_THREADS")
 
 
@@ -33,16 +35,26 @@ def parse_size(text: str, what: str) -> int:
 
 def host_target_name() -> str:
     """The target whose code runs on host tensors: the CPU, or a GPU on the wave simulator."""
-    return os.environ.get("HIPSR_TARGET") or "cpu"
+    return _read("HIPSR_TARGET") or "cpu"
 
 
 def thread_count() -> int:
-    text = os.environ.get("HIPSR_NUM_THREADS")
+    text = _read("HIPSR_NUM_THREADS")
     if not text:
-        return min(len(os.sched_getaffinity(0)), MAX_THREADS)
+        return min(len(os.sched_getaffinity(0)), _cpu_quota(), MAX_THREADS)
     if not (text.isdecimal() and 1 <= int(text) <= MAX_THREADS):
         raise HipsrError(f"HIPSR_NUM_THREADS must be a whole number from 1 to {MAX_THREADS}, not {text!r}")
     return int(text)
+
+
+@functools.cache
+def _cpu_quota() -> int:
+    """A container may see every core and be allowed the time of a few. More threads would be throttled."""
+    try:
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+    except (OSError, ValueError):  # There is no such file, or it says "max".
+        return MAX_THREADS
+    return -(-quota // period)
 
 
 def checked() -> bool:
@@ -64,4 +76,9 @@ def verify_each_pass() -> bool:
 
 
 def _switch(name: str) -> bool:
-    return os.environ.get(name, "") not in ("", "0")
+    return _read(name) not in ("", "0")
+
+
+def _read(name: str) -> str:
+    """For what is read at each launch: `os.environ` takes over a microsecond to find that a name is unset."""
+    return ENVIRONMENT.get(name.encode(), b"").decode(errors="replace")

@@ -96,7 +96,7 @@ class Autotuner(KernelWrapper):
         if is_new := config is None:
             with compilation.LOCK:  # Other tuning or compiling would disturb the timings.
                 config = self._known(key, device) or self._tune(key, device, args, kwargs)
-        self.best_config = config
+        self._thread.config = self._latest_config = config
         compiled = self.fn.run(*args, **self._prepared(config, arguments, kwargs))
         if compiled and (is_new or compiled.id not in self._winners):
             self._note_winner(compiled, config, arguments)
@@ -130,14 +130,16 @@ class Autotuner(KernelWrapper):
 
     def _identify(self, arguments: dict[str, Any]) -> tuple[tuple[Any, ...], Hashable]:
         """The key into `cache`, and something that differs between the devices that a call may run on."""
-        key = [arguments[name] for name in self.keys if name in arguments]
-        key = [tuple(value.shape) if getattr(value, "ndim", 0) else value for value in key]
-        device = None
-        for name in self.arg_names:
-            if (dtype := getattr(value := arguments.get(name), "dtype", None)) is not None:
+        key, device = [], None
+        for name in self.keys:
+            if name in arguments:
+                key.append(tuple(value.shape) if getattr(value := arguments[name], "ndim", 0) else value)
+        for value in map(arguments.get, self.arg_names):
+            if (dtype := getattr(value, "dtype", None)) is not None:
                 key.append(_dtype_name(dtype))
-                device = device or str(getattr(value, "device", "unknown"))
-        return tuple(key), (settings.host_target_name(), device)
+                device = device or getattr(value, "device", "unknown")
+        # NumPy calls the host "cpu", and PyTorch has an object for it. CuPy's devices cannot be hashed.
+        return tuple(key), (settings.host_target_name(), str(device))
 
     def _known(self, key: tuple[Any, ...], device: Hashable) -> Config | None:
         """`cache` has no room for the device. What others put there, or take out, holds for all devices."""
@@ -185,7 +187,8 @@ class Autotuner(KernelWrapper):
         if not kwargs.keys().isdisjoint(config.kwargs):
             names = ", ".join(f"`{name}`" for name in kwargs if name in config.kwargs)
             raise ValueError(f"autotune chooses {names} for {self.__name__}(), so a launch cannot pass that")
-        keywords = config.all_kwargs() | kwargs
+        keywords = config.all_kwargs()
+        keywords.update(kwargs)
         if config.pre_hook:
             config.pre_hook(arguments | keywords)
         return keywords

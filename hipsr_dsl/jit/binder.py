@@ -16,16 +16,19 @@ _TEMPLATE = """
 def bind({parameters}):
     if _h_surplus:
         _h_refuse(_h_surplus)
-    return {arguments}, _h_options
+    return {{{items}}}, _h_options
 
 def launch(_h_grid, {parameters}):
     if _h_surplus:
         _h_refuse(_h_surplus)
     if _h_grid.__class__ is not _h_tuple:
-        _h_grid = _h_resolve(_h_grid, {arguments}, _h_options)
+        if _h_callable(_h_grid):
+            _h_grid = _h_grid({{{items}, **_h_options}})
+        if _h_grid.__class__ is _h_list:
+            _h_grid = _h_tuple(_h_grid)
     return (
         _h_dispatch(_h_plans, _h_grid, {run_time_count}, _h_options, {ordered})
-        or _h_launch(_h_grid, {arguments}, _h_options)
+        or _h_launch(_h_grid, {{{items}}}, _h_options)
     )
 """
 
@@ -47,7 +50,8 @@ class Binder:
             "_h_surplus": (),
             "_h_tuple": tuple,
             "_h_refuse": self._refuse,
-            "_h_resolve": _resolve_grid,
+            "_h_list": list,
+            "_h_callable": callable,
             "_h_launch": launch,
         }
         listed = ", ".join(_parameter_list(parameters))
@@ -55,7 +59,7 @@ class Binder:
             parameters=listed,
             run_time_count=len(self._run_time),
             ordered=", ".join(self._ordered),
-            arguments="{" + ", ".join(f"{name!r}: {name}" for name, *_ in parameters) + "}",
+            items=", ".join(f"{name!r}: {name}" for name, *_ in parameters) or "**{}",
         )
         exec(compile(source, f"<launch of {name}>", "exec"), self._namespace)
         self.bind: Callable[..., tuple[dict[str, Any], dict[str, Any]]] = self._namespace["bind"]
@@ -90,9 +94,3 @@ def _parameter_list(parameters: Sequence[Parameter]) -> list[str]:
         else:
             positional.append(text)
     return [*positional, rest, *keyword_only, "**_h_options"]
-
-
-def _resolve_grid(grid: Any, arguments: dict[str, Any], options: dict[str, Any]) -> Any:
-    if callable(grid):
-        grid = grid(arguments | options)
-    return tuple(grid) if isinstance(grid, list) else grid

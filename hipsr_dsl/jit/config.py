@@ -24,14 +24,11 @@ class Config:
 
     def all_kwargs(self) -> dict[str, Any]:
         """The keywords that it adds to a launch."""
-        options = {
-            "num_warps": self.num_warps,
-            "num_ctas": self.num_ctas,
-            "num_stages": self.num_stages,
-            "maxnreg": self.maxnreg,
-            "ir_override": self.ir_override,
-        }
-        return self.kwargs | {name: value for name, value in options.items() if value is not None}
+        keywords = dict(self.kwargs)
+        for name in ("num_warps", "num_ctas", "num_stages", "maxnreg", "ir_override"):
+            if (value := getattr(self, name)) is not None:
+                keywords[name] = value
+        return keywords
 
     def __hash__(self) -> int:
         return hash((frozenset(self.kwargs.items()), self.num_warps, self.num_stages))

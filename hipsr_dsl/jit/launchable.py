@@ -7,6 +7,7 @@ import inspect
 import itertools
 import struct
 from collections.abc import Callable, Hashable
+from sys import modules
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -39,7 +40,7 @@ class Launchable:
         self._variants: dict[Hashable, Variant] = {}
 
     def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel | None]:
-        if is_dynamo_tracing():
+        if "torch._dynamo" in modules and is_dynamo_tracing():  # The first test saves a call.
             return in_graph(self, grid)
         return MethodType(self._binder.launch, grid)
 

@@ -31,7 +31,7 @@ class CallPlan(bytes):
 def watch_environment() -> Guards:
     guards = Guards()
     for name in _VARIABLES:
-        guards.read(os.environ._data, name)  # type: ignore[attr-defined]  # `os.environ` itself takes 1 µs.
+        guards.read(settings.ENVIRONMENT, name)
     guards.read(recording.ACTIVE, "watchers")
     return guards
 

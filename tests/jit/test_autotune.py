@@ -1,3 +1,4 @@
+import sys
 import threading
 
 import numpy as np
@@ -6,6 +7,7 @@ import pytest
 import hipsr_dsl as hipsr
 import hipsr_dsl.language as tl
 from hipsr_dsl.cache.store import TUNING, Store
+from hipsr_dsl.jit import trials
 
 BLOCKS = [hipsr.Config({"BLOCK": block}) for block in (2, 4, 8)]
 
@@ -235,6 +237,15 @@ def test_decorators_in_the_wrong_order_say_so():
         hipsr.autotune(BLOCKS, [])(lambda x: x)
     with pytest.raises(TypeError, match="defined with `def`"):
         hipsr.kernel(tripler())
+
+
+def test_long_tuning_shows_progress_on_a_terminal_alone(monkeypatch, capsys):
+    monkeypatch.setattr(trials, "_QUIET_SECONDS", -1)
+    triple_of(tripler(do_bench=scripted_times(1, 2, 3)), [2, 5])
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    triple_of(tripler(do_bench=scripted_times(1, 2, 3)), [2, 5, 7])
+    assert "tuning triple: 3/3" in capsys.readouterr().err
 
 
 def test_six_threads_make_the_first_call():

@@ -25,6 +25,9 @@ def is_right(value, zeros=np.zeros):
         fill[(len(x) // 64,)](x, value)
     return bool((np.asarray(x) == value).all())
 
+def threads():
+    return len(os.listdir("/proc/self/task"))
+
 def in_a_child(work):
     if (child := os.fork()) == 0:
         signal.alarm(120)
@@ -82,7 +85,7 @@ results = [is_right(1)]
 thread = threading.Thread(target=keep_busy)
 thread.start()
 for value in range(2, 5):
-    results.append(in_a_child(lambda: is_right(1) and is_right(value) and len(os.listdir("/proc/self/task")) > 1))
+    results.append(in_a_child(lambda: is_right(1) and is_right(value) and threads() > 1))
 thread.join()
 print(len(results), all(results), is_right(1))
 """
@@ -93,9 +96,6 @@ def test_a_fork_launches_after_pytorch_s_threads_were_borrowed(python):
     pytest.importorskip("torch")
     script = """
 import torch
-
-def threads():
-    return len(os.listdir("/proc/self/task"))
 
 torch.set_num_threads(2)
 torch.ones(1 << 20).sum()

@@ -12,5 +12,5 @@ def build_launcher(architecture: str) -> bytes:
     library = Library(architecture)
     for part in (pool, running, arguments, dispatcher):
         part.write(library)
-    machine = toolchain.Machine(f"{architecture}-unknown-linux-gnu", "generic", level=0)
-    return toolchain.shared_object(toolchain.parse(str(library), machine), machine)
+    machine = toolchain.Machine(f"{architecture}-unknown-linux-gnu", "generic", level=1)
+    return toolchain.shared_object(toolchain.optimise(str(library), machine, level=1), machine)

@@ -12,7 +12,7 @@ from hipsr_dsl.backends.launcher.writing import NULL, Library, Record, Routine
 from hipsr_dsl.backends.llvm.builder import Value, i32, i64
 
 # Long enough to span the Python between two launches, and short enough to leave the cores to other pools.
-_SPIN_NANOSECONDS = 200_000
+SPIN_NANOSECONDS = 200_000
 _FUTEX = {"x86_64": 202, "aarch64": 98}
 _FUTEX_WAIT, _FUTEX_WAKE = 128, 129  # Private to the process.
 
@@ -64,7 +64,7 @@ def _worker(library: Library) -> None:
         with code.loop() as continue_while:
             continue_while(code.compare("eq", pool.shared_get("generation"), seen))
             with code.when(
-                code.compare("slt", code.sub(code.now(), idle_since), _SPIN_NANOSECONDS)
+                code.compare("slt", code.sub(code.now(), idle_since), SPIN_NANOSECONDS)
             ) as otherwise:
                 code.call("sched_yield", "i32")
                 otherwise()
@@ -131,7 +131,7 @@ def _wait_for_workers(code: Routine, pool: Record) -> None:
     with code.loop() as continue_while:
         inside = pool.shared_get("inside")
         continue_while(code.is_set(inside))
-        with code.when(code.compare("sgt", code.sub(code.now(), started), _SPIN_NANOSECONDS)):
+        with code.when(code.compare("sgt", code.sub(code.now(), started), SPIN_NANOSECONDS)):
             pool.shared_set("caller_sleeps", 1)
             code.call("futex", "void", pool.at("inside"), i64(_FUTEX_WAIT), code.widen(inside))
             pool.shared_set("caller_sleeps", 0)

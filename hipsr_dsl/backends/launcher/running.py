@@ -5,7 +5,9 @@ to run before next looking for Ctrl-C. A launch starts from the time that the ke
 its sizes are not the same, it tests that guess on a few programs first.
 
 Shared work is cut into one contiguous part a thread. A thread takes half of what is left of its part, again
-and again, and then does the same to the other parts. So ranges are long, and uneven programs even out.
+and again, and then does the same to the other parts. So ranges are long, which lets programs reuse what the
+one before them packed, and costs that rise or fall steadily even out. A kernel whose launches still leave
+threads idle has its work in a few programs, and is given short ranges instead.
 """
 
 from __future__ import annotations
@@ -20,10 +22,13 @@ from hipsr_dsl.launcher_abi import Code, Launch
 
 # In nanoseconds.
 _LEAST_SHARE = 6_000  # Less than this is not worth a thread.
+_LEAST_SHARE_AFTER_REST = 40_000  # Nor is less than this worth waking one.
 _SHORTEST_RANGE = 2_000
 _LONGEST_RANGE = 30_000_000
 _SIGNAL_INTERVAL = 50_000_000
 
+_SKEW_STEP = 16  # One uneven launch may be chance. Two within this many are not.
+_HALF, _SIXTEENTH = 1, 4  # As shifts.
 _RANGE_GROWTH = 64  # The first programs may be the cheap ones.
 _TRIAL_FRACTION = 1024
 _BYTES_PER_WORK = 1024  # A launch's work is its programs, plus its tensors' bytes over this.
@@ -42,6 +47,7 @@ class _Job(Structure):
         ("launch", c_void_p),
         ("parts", c_void_p),
         ("part_count", c_int64),
+        ("bite", c_int64),  # A range is what is left of a part, shifted right by this.
         ("per_program", c_double),
         ("limit", c_int64),
         ("stopped", c_int64),
@@ -59,8 +65,17 @@ class _Scratch(Structure):
     _fields_ = [("key", c_int32)]
 
 
+class _History(Structure):
+    _fields_ = [("last_end", c_int64)]
+
+
+def _history(code: Routine) -> Record:
+    return Record(code, Value("ptr", "@history"), _History)
+
+
 def write(library: Library) -> None:
     library.add_global("scratch_key", _Scratch)
+    library.add_global("history", _History)
     for write_routine in (_scratch, _initialise, _run_range, _work, _divide, _run):
         write_routine(library)
 
@@ -143,9 +158,12 @@ def _work(library: Library) -> None:
         with code.loop() as continue_while:
             left = code.sub(part["end"], part.shared_get("next"))
             continue_while(code.compare("sgt", left, 0))
-            least = _programs_in(code, _SHORTEST_RANGE, pace["per_program"])
+            # The latest programs may have been the cheap ones, such as those that return early.
+            least = code.minimum(
+                *(_programs_in(code, _SHORTEST_RANGE, of["per_program"]) for of in (pace, job))
+            )
             count = code.minimum(
-                code.minimum(code.maximum(code.binary("lshr", left, 1), least), left), pace["limit"]
+                code.minimum(code.maximum(code.binary("lshr", left, job["bite"]), least), left), pace["limit"]
             )
             first = part.shared_add("next", count)
             last = code.minimum(code.add(first, count), part["end"])
@@ -170,8 +188,14 @@ def _divide(library: Library) -> None:
         )
         part["end"] = start.get()
     job["parts"], job["part_count"] = parts, threads
-    prefers_openmp = Record(code, job["launch"], Launch)["prefers_openmp"]
-    code.call("share", "void", job.address, code.sub(threads, 1), prefers_openmp)
+    launch, started = Record(code, job["launch"], Launch), code.now()
+    kernel = Record(code, launch["code"], Code)
+    job["bite"] = code.select(code.compare("sgt", kernel["skew"], _SKEW_STEP), i64(_SIXTEENTH), i64(_HALF))
+    code.call("share", "void", job.address, code.sub(threads, 1), launch["prefers_openmp"])
+    available = code.mul(code.sub(code.now(), started), threads)
+    was_uneven = code.compare("slt", code.mul(job["busy"], 3), code.mul(available, 2))
+    skew = code.add(kernel["skew"], code.select(was_uneven, i64(_SKEW_STEP), i64(-1)))
+    kernel["skew"] = code.minimum(code.maximum(skew, i64(0)), i64(3 * _SKEW_STEP))
     code.ret()
 
 
@@ -200,23 +224,26 @@ def _run(library: Library) -> None:
         code.call("PyErr_NoMemory", "ptr")
     code.return_if(code.is_set(job["stopped"]), i32(-1))
     kernel["nanoseconds_per_work"] = code.binary("fdiv", code.real(code.add(pace["busy"], job["busy"])), work)
-    kernel["last_sizes"] = launch["sizes"]
+    kernel["last_sizes"], _history(code)["last_end"] = launch["sizes"], pace["clock"]
     code.ret(i32(0))
 
 
 def _run_programs(code: Routine, launch: Record, job: Record, pace: Record, total: Value) -> None:
     """Alone, until what is left is worth sharing and no other Python thread has the pool."""
     done, goes_on = code.variable(i64(0)), code.variable(TRUE)
+    # In a run of launches, waking the threads pays off over those that follow. PyTorch keeps its own awake.
+    is_busy = code.compare("slt", code.sub(pace["clock"], _history(code)["last_end"]), pool.SPIN_NANOSECONDS)
+    is_busy = code.either(is_busy, code.is_set(launch["prefers_openmp"]))
+    least_share = code.select(is_busy, code.real(_LEAST_SHARE), code.real(_LEAST_SHARE_AFTER_REST))
     with code.loop() as continue_while:
         left = code.sub(total, done.get())
         continue_while(code.both(code.compare("sgt", left, 0), goes_on.get()))
-        shares = code.quotient(
-            code.binary("fmul", pace["per_program"], code.real(left)), code.real(_LEAST_SHARE)
-        )
+        shares = code.quotient(code.binary("fmul", pace["per_program"], code.real(left)), least_share)
         threads = code.minimum(code.minimum(launch["threads"], left), shares)
         with code.when(code.compare("sgt", threads, 1)), code.when(pool.try_to_take(code)):
             job["per_program"], job["limit"] = pace["per_program"], pace["limit"]
             code.call("divide", "void", job.address, done.get(), total, threads)
+            pace["clock"] = code.now()
             continue_while(FALSE)
         last = code.add(done.get(), code.minimum(left, pace["limit"]))
         goes_on.set(code.call("run_range", "i1", job.address, pace.address, done.get(), last))
