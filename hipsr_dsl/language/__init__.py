@@ -68,6 +68,7 @@ from hipsr_dsl.language.elementwise import (
     umulhi,
     where,
 )
+from hipsr_dsl.language.extra import libdevice
 from hipsr_dsl.language.markers import In, InOut, Out, const, constexpr, constexpr_function
 from hipsr_dsl.language.matrices import dot, dot_scaled
 from hipsr_dsl.language.memory import (

@@ -1,6 +1,8 @@
 """The elementwise math of `tl`, under its other name: `tl.math`."""
 
 # ruff: noqa: F401
+from typing import Any
+
 from hipsr_dsl.language.elementwise import (
     abs,
     ceil,
@@ -20,3 +22,9 @@ from hipsr_dsl.language.elementwise import (
     sqrt_rn,
     umulhi,
 )
+from hipsr_dsl.language.extra import libdevice
+
+
+def __getattr__(name: str) -> Any:
+    """Triton 2 kept all of libdevice here."""
+    return getattr(libdevice, name)

@@ -23,7 +23,7 @@ from hipsr_dsl.runtime.tensors import Tensor
 
 HOST_RECORD_WORDS = 1 << 24
 # Two threads that write an element at the same instant can miss each other. Small launches need not risk it.
-_ONE_THREAD_ELEMENTS = 1 << 16
+_ONE_THREAD_ELEMENTS = 1 << 18
 
 
 class Log(Protocol):
@@ -94,7 +94,9 @@ def launch_and_report(
                 words += table_of(tensor, addresses.get(name, 0))
         words[log_format.WATCHED_PROGRAM] = _watched_program(grid)
         with _printing(sites, log, words):
-            launch(is_tagged and sum(math.prod(out.shape) for out in outs.values()) <= _ONE_THREAD_ELEMENTS)
+            launch(
+                is_tagged and sum(math.prod(each.shape) for each in given.values()) <= _ONE_THREAD_ELEMENTS
+            )
         heading = log.read(log_format.TABLES)
         for faults in (log_format.STOPPING_FAULTS, log_format.OTHER_FAULTS):
             if heading[faults]:

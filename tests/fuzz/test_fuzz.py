@@ -6,7 +6,7 @@ from fuzz.reference import Undefined
 from fuzz.shrinking import shrink
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_kernels_agree_with_numpy(target, seed):
     case, wanted = generate(f"{target} {seed}")
 

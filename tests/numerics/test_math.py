@@ -231,4 +231,6 @@ def test_every_function_on_the_page_exists():
     )
     names = set(re.findall(r"`(\w{3,})`", tables)) - {"float", "double", "int", "uint", "ull"}
 
-    assert {name for name in names if not hasattr(libdevice, name)} == {"sigmoid"}
+    assert {name for name in names if not hasattr(tl.libdevice, name) or not hasattr(tl.math, name)} == {
+        "sigmoid"
+    }

@@ -131,6 +131,15 @@ globals().update(  # From float2int_rn to double2ull_ru.
     for integer, dtype in {"int": tl.int32, "uint": tl.uint32, "ll": tl.int64, "ull": tl.uint64}.items()
     for mode, rounded in {"rn": rint, "rz": trunc, "rd": floor, "ru": ceil}.items()
 )
+globals().update(  # From int2float_rn to ull2double_rn, and double2float_rn.
+    (
+        name := f"{source}2{kind}_rn",
+        named_builtin(name, lambda x, to=to: casts.convert(x, to), f"As {to.array_name}."),
+    )
+    for source in ("int", "uint", "ll", "ull", "double")
+    for kind, to in {"float": tl.float32, "double": tl.float64}.items()
+    if source != kind
+)
 float_as_int = _reinterpret("float_as_int", tl.float32, tl.int32)
 float_as_uint = _reinterpret("float_as_uint", tl.float32, tl.uint32)
 int_as_float = _reinterpret("int_as_float", tl.int32, tl.float32)
