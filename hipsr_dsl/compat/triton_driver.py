@@ -13,6 +13,7 @@ from hipsr_dsl.testing import do_bench
 # Libraries size their tiles from these. On the CPU they get an AMD GPU's, so one choice suits both.
 _USUAL_LDS_BYTES = 64 * 1024
 _USUAL_REGISTERS = 64 * 1024
+_USUAL_THREADS = 2048
 
 
 def _cuda() -> Any:
@@ -50,6 +51,7 @@ class Driver:
             "multiprocessor_count": gpu.multi_processor_count if gpu else settings.thread_count(),
             "max_shared_mem": getattr(gpu, "shared_memory_per_block", _USUAL_LDS_BYTES),
             "max_num_regs": getattr(gpu, "regs_per_multiprocessor", _USUAL_REGISTERS),
+            "max_threads_per_sm": getattr(gpu, "max_threads_per_multi_processor", _USUAL_THREADS),
             "warpSize": current_target().warp_size,
         }
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from hipsr_dsl.artifact import Artifact
 from hipsr_dsl.jit import compilation
 from hipsr_dsl.jit.guards import Guards
+from hipsr_dsl.jit.options import OPTIONS
 from hipsr_dsl.signature import Options, Signature
 from hipsr_dsl.targets import Target
 
@@ -61,11 +62,21 @@ class CompiledKernel:
     def _declared(self) -> list[Any]:
         return [parameter for parameter in self._artifact.parameters if not parameter.name.startswith(".")]
 
-    # Triton's names for resources
+    # Triton's names. Occupancy is found by dividing by the resources, so those that a CPU lacks are 1.
+
+    def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel | None]:
+        """Launch the kernel that this is a variant of, with the same options and all its arguments."""
+        assert self._source
+        kernel = self._source[0]
+        options = {name: getattr(self._options, name) for name in OPTIONS if name not in kernel.arg_names}
+        return functools.partial(kernel[grid], **options)
+
+    def _init_handles(self) -> None:
+        """Triton loads the code here. This loads it at the first launch."""
 
     @property
     def n_regs(self) -> int:
-        return self.resources.get("vgprs", 0)
+        return self.resources.get("vgprs", 1)
 
     @property
     def n_spills(self) -> int:
@@ -73,7 +84,7 @@ class CompiledKernel:
 
     @functools.cached_property
     def metadata(self) -> SimpleNamespace:
-        shared = self.resources.get("lds_bytes", 0)
+        shared = self.resources.get("lds_bytes", 1)
         return SimpleNamespace(name=self.name, hash=self.id, shared=shared, **vars(self._options))
 
     def __repr__(self) -> str:

@@ -16,7 +16,7 @@ MAX_GRID_AXIS = (1 << 31) - 1
 MAX_PROGRAMS = 1 << 62
 
 _GPU_OPTIONS = ("num_warps", "num_stages", "waves_per_eu", "matrix_instr_nonkdim")
-_OPTIONS = (*_GPU_OPTIONS, "enable_fp_fusion")
+OPTIONS = (*_GPU_OPTIONS, "enable_fp_fusion")
 # Triton's options that change no result here.
 _IGNORED_OPTIONS = (
     *("num_ctas", "maxnreg", "kpack", "launch_pdl", "launch_cooperative_grid", "debug", "sanitize_overflow"),
@@ -38,14 +38,14 @@ def options_for(
 ) -> Options:
     """Options that cannot change `target`'s code keep their defaults, so such launches share a variant."""
     for name in keywords:
-        if name not in _OPTIONS and name not in _IGNORED_OPTIONS:
+        if name not in OPTIONS and name not in _IGNORED_OPTIONS:
             raise TypeError(
                 f"{kernel_name}() has no parameter `{name}`, nor is that a launch option. "
                 f"Its parameters are {', '.join(signature)}"
             )
     is_nvidia = not isinstance(target, CpuTarget) and target.vendor == "nvidia"
     chosen: dict[str, Any] = {"num_stages": 3} if is_nvidia else {}  # As in Triton.
-    for name in _OPTIONS:
+    for name in OPTIONS:
         spec = signature.get(name)  # A constexpr parameter with an option's name serves as both.
         value = spec.value if isinstance(spec, ConstantSpec) else keywords.get(name)
         if value is None:

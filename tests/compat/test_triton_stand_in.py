@@ -44,6 +44,11 @@ if __name__ == "__main__":
     driver = triton.runtime.driver.active
     assert driver.get_current_target().backend == "cpu"
     assert driver.utils.get_device_properties(driver.get_current_device())["multiprocessor_count"] >= 1
+    x = np.zeros(8, np.float32)
+    compiled = squash.fn.fn.warmup(x, 8, 8, True, num_warps=8, grid=(1,))
+    compiled._init_handles()
+    compiled[(1 // compiled.n_regs // compiled.metadata.shared, 1, 1)](x, 8, 8, True)
+    assert x.tolist() == [3] * 8
     assert not hasattr(tl, "no_such_feature")
     for name in ("experimental.gluon", "language.extra.tlx", "knobs", "backends.amd", "_C"):
         try:
