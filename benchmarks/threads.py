@@ -96,7 +96,7 @@ def uneven():
 
 
 def alternating():
-    """Each layer is PyTorch's matmul, then our kernel. Sharing is perfect if the whole is the sum of its parts."""
+    """Each layer is PyTorch's matmul, then our kernel. At best the whole is the sum of the parts."""
     print(
         "| rows × 512 | matmuls alone, µs | kernels alone | alternating | over their sum | with NumPy views |"
     )

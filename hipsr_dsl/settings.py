@@ -62,7 +62,7 @@ def checked() -> bool:
 
 
 def check_level() -> str:
-    if (level := os.environ.get("HIPSR_CHECK") or "0") not in ("0", "bounds", "1", "all"):
+    if (level := _read("HIPSR_CHECK") or "0") not in ("0", "bounds", "1", "all"):
         raise HipsrError(f"HIPSR_CHECK must be 0, bounds, 1 or all, not {level!r}")
     return level
 

@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -56,6 +57,16 @@ def test_many_threads_compile_and_launch_at_once(monkeypatch):
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(8)))
+
+
+def test_workers_are_left_free_to_use_every_core(monkeypatch):
+    monkeypatch.setenv("HIPSR_NUM_THREADS", "2")
+    x, out = np.ones((2000, 256), np.int64), np.ones(2000, np.int64)
+    for _ in range(50):
+        row_sums[(2000,)](x, out, 1)
+    time.sleep(0.2)  # One may be in the middle of a move.
+    masks = [os.sched_getaffinity(int(thread)) for thread in os.listdir("/proc/self/task")]
+    assert not out.any() and len(masks) > 1 and all(mask == os.sched_getaffinity(0) for mask in masks)
 
 
 def test_python_runs_while_a_kernel_does():

@@ -30,6 +30,7 @@ class _Pool(Structure):
         ("wanted", c_int64),
         ("tickets", c_int64),
         ("caller_sleeps", c_int64),
+        ("stamp", c_int64),  # Counts jobs, those of OpenMP's threads too.
     ]
 
 
@@ -57,8 +58,12 @@ def _futex(library: Library) -> None:
 def _worker(library: Library) -> None:
     code = Routine(library, "worker", "ptr", number="ptr")
     pool, number = _pool(code), code.widen(code.parameters[0])
+    last_stamp = code.variable(i64(0))
     with code.loop():
-        seen = pool.shared_get("generation")
+        seen, stamp = pool.shared_get("generation"), pool.shared_get("stamp")
+        with code.when(code.compare("ne", stamp, last_stamp.get())):
+            code.call("take_own_core", "void", stamp)
+            last_stamp.set(stamp)
         _join(code, pool, number)
         idle_since = code.now()
         with code.loop() as continue_while:
@@ -92,6 +97,8 @@ def _share(library: Library) -> None:
     """Do a job with up to `helpers` other threads, then give the pool back."""
     code = Routine(library, "share", "void", job="ptr", helpers="i64", prefers_openmp="i64")
     (job, helpers, prefers_openmp), pool = code.parameters, _pool(code)
+    code.call("stamp_core", "i1", code.add(pool["stamp"], 1))
+    pool.shared_add("stamp", 1)
     parallel = code.context["openmp_parallel"]
     # PyTorch's OpenMP threads spin for milliseconds after each of its ops. Borrowing them beats competing.
     with code.when(code.both(code.is_set(prefers_openmp), code.is_set(parallel))):
@@ -142,6 +149,8 @@ def _openmp_member(library: Library) -> None:
     code = Routine(library, "openmp_member", "void", job="ptr")
     number = code.widen(code.call_address(code.context["openmp_thread_number"], "i32"))
     with code.when(code.compare("sle", number, _pool(code)["wanted"])):
+        with code.when(code.is_set(number)):
+            code.call("take_own_core", "void", _pool(code)["stamp"])
         code.call("work", "void", code.parameters[0], number)
     code.ret()
 
@@ -151,5 +160,6 @@ def _forget_threads(library: Library) -> None:
     code = Routine(library, "hipsr_forget_threads", "void")
     pool = _pool(code)
     for name, *_ in _Pool._fields_:
-        pool[name] = NULL if name == "job" else 0
+        if name != "stamp":  # The cores keep theirs.
+            pool[name] = NULL if name == "job" else 0
     code.ret()
