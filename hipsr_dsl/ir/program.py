@@ -120,3 +120,6 @@ class Program:
     name: str
     arguments: list[Argument]  # In the order of the function's parameters.
     body: Block
+
+    def blocks(self) -> list[Block]:
+        return [self.body, *(block for op in self.body.walk() for block in op.blocks)]

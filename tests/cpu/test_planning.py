@@ -127,3 +127,25 @@ def test_a_chain_longer_than_the_python_stack():
         expected = (expected ^ step) + 1
     count[(1,)](x)
     np.testing.assert_array_equal(x, expected)
+
+
+@pytest.mark.parametrize("n", [0, 700, 5000])
+def test_a_carried_tile_that_is_only_reduced_is_not_carried(n):
+    @hipsr.kernel(do_not_specialize=["n"])
+    def summarise(x, y, n):
+        total, squares = tl.zeros((4096,), tl.float32), tl.zeros((4096,), tl.float32)
+        peak = tl.full((4096,), -9, tl.float32)
+        for start in range(0, n, 4096):
+            i = start + tl.arange(0, 4096)
+            values = tl.load(x + i, mask=i < n, other=100)
+            total += values
+            squares = tl.where(i < n, values * values + squares, squares)
+            peak = tl.where(i < n, tl.maximum(peak, values), peak)
+        tl.store(y, tl.sum(total))
+        tl.store(y + 1, tl.sum(squares))
+        tl.store(y + 2, tl.max(peak))
+
+    x, y = integers(5000), np.zeros(3, np.float32)
+    compiled = summarise[(1,)](x, y, n)
+    assert y.tolist() == [x[:n].sum() + -n % 4096 * 100, x[:n] @ x[:n], x[:n].max(initial=-9)]
+    assert compiled.resources["scratch_bytes"] < 4096

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from hipsr_dsl.backends.cpu import avx512, storing
+from hipsr_dsl.backends.cpu.accumulators import reduce_in_loops
 from hipsr_dsl.backends.cpu.fusing import Schedule
 from hipsr_dsl.backends.cpu.in_place import update_in_place
 from hipsr_dsl.backends.cpu.kernel import write_kernel
@@ -29,6 +30,7 @@ def legalise_math(module: mlir.ir.Module, target: Target) -> None:
 PIPELINE = [advance_pointers, promote_narrow_floats, legalise_math, simplify]
 
 _PLANNING = [
+    reduce_in_loops,
     storing.bound_depth,
     storing.store_required,
     storing.store_expensive,

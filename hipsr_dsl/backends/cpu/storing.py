@@ -215,7 +215,7 @@ def store_overwritten_loads(program: Program, target: CpuTarget) -> None:
         return
 
     with Editor(program.body) as editor:
-        for block in [program.body, *(block for op in program.body.walk() for block in op.blocks)]:
+        for block in program.blocks():
             pending: dict[Op, bool] = {}  # The loads of this block so far, and whether each is now stale.
             for op in block.ops:
                 if op in at_risk:
