@@ -5,18 +5,22 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+from typing import NamedTuple
 
 from hipsr_dsl.backends.cpu.blocking import choose_blocking, split_evenly
 from hipsr_dsl.backends.cpu.demand import Demand
 from hipsr_dsl.backends.cpu.evaluating import Evaluator
-from hipsr_dsl.backends.cpu.frame import Frame
-from hipsr_dsl.backends.cpu.points import inputs
+from hipsr_dsl.backends.cpu.frame import Frame, held_as
+from hipsr_dsl.backends.cpu.points import Element, beneath_views, inputs
 from hipsr_dsl.backends.cpu.prefetching import NextTile, fetch_shares
 from hipsr_dsl.backends.llvm import builder as llvm
 from hipsr_dsl.ir.program import Op
 
-_UNROLLED_PRODUCTS = 96
+_UNROLLED_PRODUCTS = 96  # Shared among a kernel's dots, down to the next figure.
+_FEWEST_UNROLLED_PRODUCTS = 32
 _DEEPEST_UNROLL = 8
+_PRODUCTS_PER_PREFETCH = 384
+_MANY_DOTS = 5  # From here on, compiling them is what users wait for, and each gets one height of block.
 
 
 def emit_dot(
@@ -24,7 +28,7 @@ def emit_dot(
 ) -> None:
     """A deferred dot takes the operands of several `iterations`, ending with those in the current slots."""
     code, shape, kernel = frame.code, op.result.shape, _MicroKernel(frame, op, next_tiles, iterations)
-    *batch_shape, height, width = shape
+    *batch_shape, _, width = shape
     needed_rows, needed_columns = (
         demand.extent(frame, op.result, len(batch_shape) + axis) for axis in (0, 1)
     )
@@ -35,9 +39,11 @@ def emit_dot(
                 continue
             # One panel stays in the first-level cache while all the rows pass by.
             with code.count(left, code.minimum(llvm.i64(right), needed_columns), columns) as column:
-                for top, bottom, rows in split_evenly(height, kernel.blocking.rows):
+                for top, bottom, rows in kernel.row_runs:
                     with code.count(top, code.minimum(llvm.i64(bottom), needed_rows), rows) as row:
-                        kernel.emit_block([*batch.values(), row, column], rows, columns)
+                        kernel.emit_block(
+                            [*batch.values(), code.hidden(row), code.hidden(column)], rows, columns
+                        )
 
 
 class _MicroKernel:
@@ -47,10 +53,20 @@ class _MicroKernel:
         self.blocking = blocking = choose_blocking(op.result.type, frame.target)
         *batch_shape, height, width = op.result.shape
         self.depth = op.operands[0].shape[-1]
-        unroll = min(_UNROLLED_PRODUCTS // (blocking.rows * blocking.vectors), _DEEPEST_UNROLL)
-        self.unroll = math.gcd(self.depth, 1 << unroll.bit_length() - 1)
-        blocks = math.prod(batch_shape) * -(-height // blocking.rows) * -(-width // blocking.columns)
-        self.trips = blocks * op.attributes.get("batch", 1) * self.depth // self.unroll
+        self.row_runs = split_evenly(height, blocking.rows)
+        if frame.dot_count >= _MANY_DOTS and height % 4 == 0 and blocking.rows >= 4:
+            self.row_runs = [(0, height, math.gcd(height, 1 << blocking.rows.bit_length() - 1))]
+
+        def depth_for(products: int) -> int:
+            depth = max(1, products // (self.row_runs[0][2] * blocking.vectors))
+            return math.gcd(self.depth, 1 << depth.bit_length() - 1)
+
+        products = max(_UNROLLED_PRODUCTS // frame.dot_count, _FEWEST_UNROLLED_PRODUCTS)
+        self.unroll = min(depth_for(products), _DEEPEST_UNROLL)
+        self.trip_depth = depth_for(_PRODUCTS_PER_PREFETCH) if next_tiles else self.depth
+        row_blocks = sum((bottom - top) // rows for top, bottom, rows in self.row_runs)
+        blocks = math.prod(batch_shape) * row_blocks * -(-width // blocking.columns)
+        self.trips = blocks * op.attributes.get("batch", 1) * self.depth // self.trip_depth
         self.trips_done = self.code.variable(llvm.i64(0))
 
     def emit_block(self, corner: list[llvm.Value], rows: int, columns: int) -> None:
@@ -71,20 +87,56 @@ class _MicroKernel:
             frame.write(self.op.result, list(each.counters.values()), total.get(), each.in_tile)
 
     def accumulate(self, frame: Frame, corner: list[llvm.Value], totals: list[list[llvm.Variable]]) -> None:
-        code, left, right, vector = self.code, inputs(self.op)[0], self.op.operands[1], totals[0][0].type
-        *batch, top, first_column = corner
-        panel = frame.address(right, [*batch, llvm.i64(0), first_column])
-        with code.count(0, self.depth, self.unroll) as first:
+        code, (*batch, top, first_column), zero = self.code, corner, llvm.i64(0)
+        left = _Operand.at(frame, inputs(self.op)[0], [*batch, top, zero])
+        right = _Operand.at(frame, inputs(self.op)[1], [*batch, zero, first_column])
+        with code.count(0, self.depth, self.trip_depth) as trip:
             fetch_shares(code, self.next_tiles, self.trips_done, self.trips)
-            for k in (code.add(first, each) for each in range(self.unroll)):
-                code.pin()  # Or LLVM would load ahead until the sums no longer fit in registers.
-                line = code.offset(panel, llvm.element_of(vector), code.mul(k, frame.buffers[right].panel))
-                vectors = [code.load(vector, code.offset(line, vector, n)) for n in range(len(totals[0]))]
-                for row, row_totals in enumerate(totals):
-                    factor = Evaluator(frame, dict(enumerate([*batch, code.add(top, row), k])))(*left)
-                    factor = code.splat(factor, llvm.lanes_of(vector))
-                    for values, total in zip(vectors, row_totals, strict=True):
-                        total.set(_multiply_add(code, factor, values, total.get()))
+            with code.count(0, self.trip_depth, self.unroll) as step:
+                first = code.add(trip, step)
+                operands = left.moved(code, zero, first), right.moved(code, first, zero)
+                for k in range(self.unroll):
+                    code.pin()  # Or LLVM would load ahead until the sums no longer fit in registers.
+                    _add_outer_product(code, *operands, k, totals)
+
+
+class _Operand(NamedTuple):
+    """A matrix in scratch, or one panel of it."""
+
+    start: llvm.Value
+    element: str
+    row_stride: int
+    column_stride: int
+
+    @classmethod
+    def at(cls, frame: Frame, operand: Element, corner: list[llvm.Value]) -> _Operand:
+        tile, point = beneath_views(operand)
+        start = frame.address(tile, Evaluator(frame, dict(enumerate(corner))).indices(point))
+        strides = {each.axis: frame.buffers[tile].stride(axis) for axis, each in enumerate(point)}
+        rank = len(corner)
+        # Seeing through to the outer loops, LLVM would spend most of its time on these addresses.
+        return cls(
+            frame.code.hidden(start), held_as(tile), strides.get(rank - 2, 0), strides.get(rank - 1, 0)
+        )
+
+    def moved(self, code: llvm.Function, rows: llvm.Value, columns: llvm.Value) -> _Operand:
+        distance = code.add(code.mul(rows, self.row_stride), code.mul(columns, self.column_stride))
+        return self._replace(start=code.offset(self.start, self.element, distance))
+
+    def load(self, code: llvm.Function, row: int, column: int, lanes: int = 1) -> llvm.Value:
+        address = code.offset(self.start, self.element, row * self.row_stride + column * self.column_stride)
+        return code.load(llvm.vector_of(self.element, lanes), address)
+
+
+def _add_outer_product(
+    code: llvm.Function, left: _Operand, right: _Operand, k: int, totals: list[list[llvm.Variable]]
+) -> None:
+    lanes = llvm.lanes_of(totals[0][0].type)
+    vectors = [right.load(code, k, each * lanes, lanes) for each in range(len(totals[0]))]
+    for row, row_totals in enumerate(totals):
+        factor = code.splat(left.load(code, row, k), lanes)
+        for values, total in zip(vectors, row_totals, strict=True):
+            total.set(_multiply_add(code, factor, values, total.get()))
 
 
 def _multiply_add(code: llvm.Function, left: llvm.Value, right: llvm.Value, addend: llvm.Value) -> llvm.Value:

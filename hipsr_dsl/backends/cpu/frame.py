@@ -26,6 +26,7 @@ class Frame:
     streamable: set[Value]
     grid: list[llvm.Value]
     repeats: llvm.Value  # Roughly how often the current block runs in the whole launch.
+    dot_count: int
     program_ids: list[llvm.Value] = field(default_factory=list)
     next_program_ids: list[llvm.Value] = field(default_factory=list)
     scalars: dict[Value, llvm.Value] = field(default_factory=dict)

@@ -48,7 +48,8 @@ def write_kernel(
     sizes = [code.cast("zext", code.load("i32", code.offset(grid, "i32", axis)), "i64") for axis in range(3)]
     programs = code.mul(code.mul(sizes[0], sizes[1]), sizes[2])
     streamable = streamable_bases(program, target)
-    frame = Frame(code, target, options, scratch_start, scratch.buffers, streamable, sizes, programs)
+    dots = sum(op.name == "dot" for op in program.body.walk())
+    frame = Frame(code, target, options, scratch_start, scratch.buffers, streamable, sizes, programs, dots)
     for slot, argument in enumerate(program.arguments):
         type = llvm_element(argument.value.type.element)
         held = code.load("i8" if type == "i1" else type, code.offset(arguments, "i64", slot))

@@ -65,8 +65,7 @@ def _masks_in_hardware(frame: Frame, values: llvm.Value, address: llvm.Value) ->
 
 def _hidden(code: llvm.Function, mask: llvm.Value) -> llvm.Value:
     """If LLVM 22 sees that a truncating store has one true lane, it stores that lane untruncated."""
-    bits = code.resize(code.bitcast(mask, f"i{mask.lanes}"), "i64")
-    bits = code.emit("i64", f'call i64 asm "", "=r,0"({bits}) nounwind willreturn memory(none)')
+    bits = code.hidden(code.resize(code.bitcast(mask, f"i{mask.lanes}"), "i64"))
     return code.bitcast(code.resize(bits, f"i{mask.lanes}"), mask.type)
 
 

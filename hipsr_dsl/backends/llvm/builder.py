@@ -329,6 +329,12 @@ class Function:
         """An effect that costs nothing, which LLVM moves no access across."""
         self.statement('call void asm sideeffect "", ""()')
 
+    def hidden(self, value: Value) -> Value:
+        """The same integer or pointer, of which LLVM knows nothing."""
+        return self.emit(
+            value.type, f'call {value.type} asm "", "=r,0"({value}) nounwind willreturn memory(none)'
+        )
+
     def minimum(self, left: Value, right: Value) -> Value:
         return self.select(self.compare("slt", left, right), left, right)
 
