@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from hipsr_dsl.backends.cpu import avx512, storing
 from hipsr_dsl.backends.cpu.accumulators import reduce_in_loops
+from hipsr_dsl.backends.cpu.borrowing import borrow_left_operands
 from hipsr_dsl.backends.cpu.fusing import Schedule
 from hipsr_dsl.backends.cpu.in_place import update_in_place
 from hipsr_dsl.backends.cpu.kernel import write_kernel
@@ -37,6 +38,7 @@ _PLANNING = [
     storing.store_overwritten_loads,
     orient,
     update_in_place,
+    borrow_left_operands,
     stage_operands,
 ]
 

@@ -8,6 +8,7 @@ import math
 from typing import NamedTuple
 
 from hipsr_dsl.backends.cpu.blocking import choose_blocking, split_evenly
+from hipsr_dsl.backends.cpu.borrowing import borrow
 from hipsr_dsl.backends.cpu.demand import Demand
 from hipsr_dsl.backends.cpu.evaluating import Evaluator
 from hipsr_dsl.backends.cpu.frame import Frame, held_as
@@ -105,27 +106,28 @@ class _Operand(NamedTuple):
 
     start: llvm.Value
     element: str
-    row_stride: int
-    column_stride: int
+    row_stride: llvm.Value
+    column_stride: llvm.Value
 
     @classmethod
     def at(cls, frame: Frame, operand: Element, corner: list[llvm.Value]) -> _Operand:
-        tile, point = beneath_views(operand)
+        code, (tile, point) = frame.code, beneath_views(operand)
+        buffer = frame.buffers[tile]
+        if tile in frame.loans:
+            start, stride = borrow(frame, tile)
+            return cls(start, held_as(tile), stride, llvm.i64(1)).moved(code, *corner)
         start = frame.address(tile, Evaluator(frame, dict(enumerate(corner))).indices(point))
-        strides = {each.axis: frame.buffers[tile].stride(axis) for axis, each in enumerate(point)}
-        rank = len(corner)
+        steps = {each.axis: buffer.stride(axis) for axis, each in enumerate(point)}
+        row_stride, column_stride = (llvm.i64(steps.get(len(corner) - back, 0)) for back in (2, 1))
         # Seeing through to the outer loops, LLVM would spend most of its time on these addresses.
-        return cls(
-            frame.code.hidden(start), held_as(tile), strides.get(rank - 2, 0), strides.get(rank - 1, 0)
-        )
+        return cls(code.hidden(start), held_as(tile), row_stride, column_stride)
 
-    def moved(self, code: llvm.Function, rows: llvm.Value, columns: llvm.Value) -> _Operand:
-        distance = code.add(code.mul(rows, self.row_stride), code.mul(columns, self.column_stride))
-        return self._replace(start=code.offset(self.start, self.element, distance))
+    def moved(self, code: llvm.Function, rows: llvm.Value | int, columns: llvm.Value | int) -> _Operand:
+        start = code.offset(self.start, self.element, code.mul(self.row_stride, rows))
+        return self._replace(start=code.offset(start, self.element, code.mul(self.column_stride, columns)))
 
     def load(self, code: llvm.Function, row: int, column: int, lanes: int = 1) -> llvm.Value:
-        address = code.offset(self.start, self.element, row * self.row_stride + column * self.column_stride)
-        return code.load(llvm.vector_of(self.element, lanes), address)
+        return code.load(llvm.vector_of(self.element, lanes), self.moved(code, row, column).start)
 
 
 def _add_outer_product(

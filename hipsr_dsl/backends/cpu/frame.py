@@ -31,6 +31,7 @@ class Frame:
     next_program_ids: list[llvm.Value] = field(default_factory=list)
     scalars: dict[Value, llvm.Value] = field(default_factory=dict)
     slots: dict[Value, llvm.Value] = field(default_factory=dict)  # The current one, for each staged tile.
+    loans: dict[Value, llvm.Value] = field(default_factory=dict)  # See `borrowing`.
 
     def native_lanes(self, itemsize: int = 4) -> int:
         return self.target.vector_bytes // max(itemsize, 4)

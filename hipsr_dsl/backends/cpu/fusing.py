@@ -64,7 +64,8 @@ class Nest:
 
     @property
     def may_be_skipped(self) -> bool:
-        return "stage" in self.ops[0].attributes and self.ops[0].attributes["stage"].kept_slots > 0
+        attributes = self.ops[0].attributes
+        return "lends" in attributes or "stage" in attributes and attributes["stage"].kept_slots > 0
 
     @property
     def is_atomic(self) -> bool:

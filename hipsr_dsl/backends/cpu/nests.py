@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 
 from hipsr_dsl.backends.cpu import memory
+from hipsr_dsl.backends.cpu.borrowing import lend
 from hipsr_dsl.backends.cpu.evaluating import Evaluator
 from hipsr_dsl.backends.cpu.frame import Frame
 from hipsr_dsl.backends.cpu.fusing import Nest
@@ -30,6 +31,10 @@ def emit_nest(frame: Frame, nest: Nest, next_tiles: list[NextTile]) -> None:
         return
     narrow, wide = _choose_lanes(frame, nest)
     interior = find_interior(frame, nest)
+    if "lends" in nest.ops[0].attributes and (is_needed := lend(frame, nest, interior)) != llvm.TRUE:
+        with frame.code.when(is_needed):
+            _emit_rows(frame, nest, Interior(), narrow, narrow, next_tiles)
+        return
     if interior.holds.known is not None:
         _emit_rows(frame, nest, interior if interior.holds.known else Interior(), narrow, wide, next_tiles)
         return

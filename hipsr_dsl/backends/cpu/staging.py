@@ -119,6 +119,8 @@ def _choose_batch(deferred: list[Op], body: Block) -> int:
 def _keep_if_possible(stage: Stage, program: Program) -> None:
     """An operand can be kept if it is made only from memory that the kernel never writes."""
     assert stage.tile.op
+    if "lends" in stage.tile.op.attributes:
+        return
     packing = [stage.tile.op]
     source = packing[0].operands[0]
     if packing[0].name == "turn" and source.op and source.op.name == "copy":
