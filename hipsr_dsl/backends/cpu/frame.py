@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from hipsr_dsl.backends.cpu import avx512
-from hipsr_dsl.backends.cpu.division import DIVISIONS, divide_as_floats
+from hipsr_dsl.backends.cpu.arithmetic import DIVISIONS, TO_INTEGERS, divide_as_floats, saturate
 from hipsr_dsl.backends.cpu.scratch import Buffer
 from hipsr_dsl.backends.llvm import builder as llvm
 from hipsr_dsl.backends.llvm.elementwise import element_constant, llvm_element, lower_elementwise
@@ -51,6 +51,8 @@ class Frame:
         spread = [self.code.splat(operand, lanes) for operand in operands]
         if op.name in DIVISIONS and lanes > 1 and op.result.type.bits <= 32 and operands[1].known is None:
             return divide_as_floats(self.code, op.name, *spread)
+        if op.name in TO_INTEGERS and lanes > 1 and llvm.is_float(spread[0].type) and op.result.type.bits > 1:
+            return saturate(self.code, op.name, spread[0], op.result.type.element)
         if op.name in avx512.FUNCTIONS:  # For other targets, the math library has replaced these.
             return avx512.lower(self.code, op.name, spread[0])
         return lower_elementwise(self.code, op, spread, self.options.enable_fp_fusion)

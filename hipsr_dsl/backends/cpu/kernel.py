@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hipsr_dsl.backends.cpu import memory
+from hipsr_dsl.backends.cpu.atomics import atomic
 from hipsr_dsl.backends.cpu.demand import Demand
 from hipsr_dsl.backends.cpu.dots import emit_dot
 from hipsr_dsl.backends.cpu.evaluating import Evaluator
@@ -160,7 +160,7 @@ class _Writer:
                 code.store(data, address)
                 return None
             case "atomic_rmw" | "atomic_cas":
-                return memory.atomic(frame, op, operands)
+                return atomic(frame, op, operands)
         return frame.elementwise(op, operands)
 
     def for_loop(self, op: Op) -> None:

@@ -1,16 +1,12 @@
-"""Loads, stores and atomics on the user's tensors. A masked lane is never touched."""
+"""Loads and stores on the user's tensors. A masked lane is never touched."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from hipsr_dsl.backends.cpu.frame import Frame
 from hipsr_dsl.backends.llvm import builder as llvm
-from hipsr_dsl.backends.llvm.elementwise import llvm_element, round_to_bfloat, widen_bfloat
-from hipsr_dsl.ir.program import Op
-
-_ORDERINGS = {"relaxed": "monotonic", "acquire": "acquire", "release": "release", "acq_rel": "acq_rel"}
 
 
 def load(frame: Frame, address: llvm.Value, mask: llvm.Value, other: llvm.Value) -> llvm.Value:
@@ -23,7 +19,7 @@ def load(frame: Frame, address: llvm.Value, mask: llvm.Value, other: llvm.Value)
         name = f"llvm.masked.{kind}.{llvm.mangle(type)}.{llvm.mangle(address.type)}"
         return code.call(name, type, address, code.splat(mask, other.lanes), other)
     lanes = code.variable(other)
-    with code.when(_all(code, mask)) as otherwise:
+    with code.when(all_true(code, mask)) as otherwise:
         lanes.set(load(frame, address, llvm.TRUE, other))
         if mask.lanes > 1:
             otherwise()
@@ -47,7 +43,7 @@ def store(frame: Frame, address: llvm.Value, mask: llvm.Value, values: llvm.Valu
             mask = _hidden(code, mask)
         code.call(name, "void", values, address, mask)
     else:
-        with code.when(_all(code, mask)) as otherwise:
+        with code.when(all_true(code, mask)) as otherwise:
             store(frame, address, llvm.TRUE, values)
             if mask.lanes > 1:
                 otherwise()
@@ -69,7 +65,7 @@ def _hidden(code: llvm.Function, mask: llvm.Value) -> llvm.Value:
     return code.bitcast(code.resize(bits, f"i{mask.lanes}"), mask.type)
 
 
-def _all(code: llvm.Function, mask: llvm.Value) -> llvm.Value:
+def all_true(code: llvm.Function, mask: llvm.Value) -> llvm.Value:
     return code.compare("eq", code.bitcast(mask, f"i{mask.lanes}"), -1)
 
 
@@ -85,52 +81,3 @@ def _true_lanes(
         lane = code.intrinsic("cttz", bits, llvm.TRUE)
         yield lane, code.offset(address, element, lane) if address.lanes == 1 else code.extract(address, lane)
         remaining.set(code.binary("and", bits, code.sub(bits, 1)))
-
-
-def atomic(frame: Frame, op: Op, operands: Sequence[llvm.Value]) -> llvm.Value:
-    """One lane of an atomic op. Returns what memory held."""
-    code, (base, offset, mask, *values) = frame.code, operands
-    ordering, element = _ORDERINGS[op.attributes.get("sem", "acq_rel")], op.result.type.element
-    address = code.offset(base, llvm_element(element), offset)
-    old = code.variable(llvm.constant(values[0].type, 0))
-    with code.when(mask):
-        if op.name == "atomic_cas":
-            old.set(_compare_and_swap(code, address, values[0], values[1], ordering)[0])
-        elif element == "bf16" and op.attributes["kind"] != "xchg":
-            old.set(_update_bfloat(code, op.attributes["kind"], address, values[0], ordering))
-        else:
-            old.set(
-                code.emit(old.type, f"atomicrmw {op.attributes['kind']} {address}, {values[0]} {ordering}")
-            )
-    return old.get()
-
-
-def _compare_and_swap(
-    code: llvm.Function, address: llvm.Value, expected: llvm.Value, new: llvm.Value, ordering: str
-) -> tuple[llvm.Value, llvm.Value]:
-    """Returns the old value, and whether it was replaced."""
-    bits = f"i{llvm.bits_of(new.type)}"
-    on_failure = "acquire" if ordering.startswith("acq") else "monotonic"
-    operands = f"{address}, {code.bitcast(expected, bits)}, {code.bitcast(new, bits)}"
-    pair = code.emit(f"{{{bits}, i1}}", f"cmpxchg {operands} {ordering} {on_failure}")
-    old = code.emit(bits, f"extractvalue {pair}, 0")
-    return code.bitcast(old, new.type), code.emit("i1", f"extractvalue {pair}, 1")
-
-
-def _update_bfloat(
-    code: llvm.Function, kind: str, address: llvm.Value, value: llvm.Value, ordering: str
-) -> llvm.Value:
-    """LLVM's own bf16 atomics call a rounding routine that older C runtimes lack."""
-    old = code.variable(code.emit("i16", f"load atomic i16, {address} monotonic, align 2"))
-    with code.loop() as continue_while:
-        expected = old.get()
-        left, right = widen_bfloat(code, expected), widen_bfloat(code, value)
-        result = (
-            code.binary(kind, left, right)
-            if kind == "fadd"
-            else code.intrinsic(f"{kind[1:]}num", left, right)
-        )
-        found, replaced = _compare_and_swap(code, address, expected, round_to_bfloat(code, result), ordering)
-        old.set(found)
-        continue_while(code.binary("xor", replaced, llvm.TRUE))
-    return old.get()

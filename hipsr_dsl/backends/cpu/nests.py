@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 
 from hipsr_dsl.backends.cpu import memory
+from hipsr_dsl.backends.cpu.atomics import emit_atomic_nest
 from hipsr_dsl.backends.cpu.borrowing import lend
 from hipsr_dsl.backends.cpu.evaluating import Evaluator
 from hipsr_dsl.backends.cpu.frame import Frame
@@ -27,7 +28,7 @@ _LONGEST_UNROLLED_BODY = 60
 
 def emit_nest(frame: Frame, nest: Nest, next_tiles: list[NextTile]) -> None:
     if nest.is_atomic:
-        _emit_atomic(frame, nest)
+        emit_atomic_nest(frame, nest)
         return
     narrow, wide = _choose_lanes(frame, nest)
     interior = find_interior(frame, nest)
@@ -186,11 +187,3 @@ class _RowLoops:
                         self.code.store(values, address)
                 else:
                     memory.store(frame, address, evaluate.active(mask), values)
-
-
-def _emit_atomic(frame: Frame, nest: Nest) -> None:
-    (op,) = nest.ops
-    with frame.loops(nest.shape, range(len(nest.shape))) as counters:
-        evaluate = Evaluator(frame, counters)
-        old = memory.atomic(frame, op, [evaluate(*element) for element in inputs(op)])
-        frame.write(op.result, list(counters.values()), old)

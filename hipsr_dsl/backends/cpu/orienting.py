@@ -85,7 +85,7 @@ class _Orientation:
             if op.name == "copy":
                 required = op.attributes.get("axis")
             else:
-                required = contiguous_axis(op.operands[1]) if op.name == "store" else None
+                required = contiguous_axis(op.operands[1]) if op.name != "reduce" else None
             along = op.attributes["along"] = self.best_axis(*tiles) if required is None else required
             if op.name == "copy" and "into" not in op.attributes and self.needs_turn(tiles[0], along):
                 op.name, op.attributes["across"] = "turn", self.best_axis(tiles[0])
