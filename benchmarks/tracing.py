@@ -151,9 +151,8 @@ def calls(arguments):
         "NumPy": softmax,
     }
     for title, function in functions.items():
-        print(
-            f"| {title} | {min(timeit.repeat(functools.partial(function, x), number=500, repeat=7)) / 500 * 1e6:.1f} |"
-        )
+        seconds = min(timeit.repeat(functools.partial(function, x), number=500, repeat=7)) / 500
+        print(f"| {title} | {seconds * 1e6:.1f} |")
 
 
 def main():

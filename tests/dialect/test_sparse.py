@@ -81,6 +81,15 @@ def test_unary_and_reductions_run_on_the_simulator(monkeypatch):
     assert sparse.sum(a, 1).tolist() == a.toarray().sum(1).tolist()
 
 
+def test_rows_of_many_entries():
+    a, b = matrix(4, shape=(9, 400)), matrix(5, shape=(9, 400), index=np.int64)
+    assert_holds(union(a, b), by_sets(a, b, np.add, float, float))
+
+    at = a.indptr[a.indptr > 0][0] - 40
+    a.indices[at] = a.indices[at + 1]
+    assert (union(a, b).toarray() == a.toarray() + b.toarray()).all()
+
+
 def test_dtypes_follow_numpy():
     a, b = matrix(0, np.uint8), matrix(1, np.float64)
     mixed, compared = union(a, b), sparse.binary(a, b, lambda x, y: x > y)
