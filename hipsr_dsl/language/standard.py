@@ -92,10 +92,11 @@ def _sort_axis(x: Any, dim: int | None) -> int:
 def sort(x: Any, dim: Any = None, descending: bool = False) -> Any:
     """Sort along `dim`, by default the last axis. NaN counts as the largest value."""
     axis: tl.constexpr = _sort_axis(x, dim)
-    for level in tl.static_range((x.shape[axis] - 1).bit_length()):
-        x = _order_pairs(x, axis, (2 << level) - 1, descending)
-        for bit in tl.static_range(level - 1, -1, -1):
-            x = _order_pairs(x, axis, 1 << bit, descending)
+    # A GPU turns each unrolled step into moves between lanes. On the CPU unrolling only costs compile time.
+    steps = tl.range if tl.target_info.current_target().backend == "cpu" else tl.static_range
+    for level in steps((x.shape[axis] - 1).bit_length()):
+        for bit in steps(level, -1, -1):
+            x = _order_pairs(x, axis, (2 << bit) - 1 if bit == level else 1 << bit, descending)
     return x
 
 
