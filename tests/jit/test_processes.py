@@ -64,9 +64,11 @@ def test_workers_are_left_free_to_use_every_core(monkeypatch):
     x, out = np.ones((2000, 256), np.int64), np.ones(2000, np.int64)
     for _ in range(50):
         row_sums[(2000,)](x, out, 1)
-    time.sleep(0.2)  # One may be in the middle of a move.
-    masks = [os.sched_getaffinity(int(thread)) for thread in os.listdir("/proc/self/task")]
-    assert not out.any() and len(masks) > 1 and all(mask == os.sched_getaffinity(0) for mask in masks)
+    threads, deadline = list(map(int, os.listdir("/proc/self/task"))), time.monotonic() + 60
+    while any(os.sched_getaffinity(thread) != os.sched_getaffinity(0) for thread in threads):
+        assert time.monotonic() < deadline  # One may be in the middle of a move, on a busy machine.
+        time.sleep(0.01)
+    assert not out.any() and len(threads) > 1
 
 
 def test_python_runs_while_a_kernel_does():
