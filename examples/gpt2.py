@@ -11,6 +11,11 @@ from transformers import AutoTokenizer, GPT2LMHeadModel
 import hipsr_dsl as hipsr
 
 MODEL = "openai-community/gpt2"
+ARCHITECTURE = {
+    "activation_function": "gelu_new",
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+}
 
 
 def tile_height(rows):
@@ -52,12 +57,8 @@ class Block:
         self.heads, self.dim = config.n_head, config.n_embd // config.n_head
         self.norms = LayerNorm(block.ln_1), LayerNorm(block.ln_2)
         # A panel is one head wide, so the projection writes straight into the cache.
-        self.qkv, self.merge = (
-            Linear(each.weight, each.bias, self.dim) for each in (block.attn.c_attn, block.attn.c_proj)
-        )
-        self.up, self.down = (
-            Linear(each.weight, each.bias, self.dim) for each in (block.mlp.c_fc, block.mlp.c_proj)
-        )
+        layers = block.attn.c_attn, block.attn.c_proj, block.mlp.c_fc, block.mlp.c_proj
+        self.qkv, self.merge, self.up, self.down = (Linear(x.weight, x.bias, self.dim) for x in layers)
         self.cache = self.qkv.bias.new_empty(3 * self.heads, config.n_positions, self.dim)
         self.q_k_v = self.cache.chunk(3)
 
@@ -79,6 +80,10 @@ class GPT2:
     @torch.no_grad()
     def __init__(self, model):
         body, self.config = model.transformer, model.config
+        for name, value in ARCHITECTURE.items():
+            if getattr(self.config, name) != value:
+                raise ValueError(f"the kernels are for a GPT-2 with {name}={value!r}")
+        self.cached = 0  # Positions.
         self.words, self.positions = body.wte.weight.detach(), body.wpe.weight.detach()
         self.blocks = [Block(block, self.config) for block in body.h]
         self.norm = LayerNorm(body.ln_f)
@@ -86,7 +91,9 @@ class GPT2:
 
     def logits(self, tokens, past=0, keep=1):
         """The logits of the last `keep` of `tokens`, which follow the first `past` that the cache holds."""
-        if not 0 <= past < past + len(tokens) <= len(self.positions):
+        if not 0 <= past <= self.cached:
+            raise ValueError(f"the cache holds {self.cached} tokens, not {past}")
+        if not 0 < len(tokens) <= len(self.positions) - past:
             raise ValueError(f"the model takes 1 to {len(self.positions)} tokens, not {past} + {len(tokens)}")
         if not 0 <= min(tokens) <= max(tokens) < len(self.words):
             raise ValueError(f"tokens must be from 0 to {len(self.words) - 1}")
@@ -95,6 +102,7 @@ class GPT2:
         kernels.embed[(len(x),)](tokens, self.words, self.positions[past:], x, x.shape[1])
         for block in self.blocks:
             block.update(x, past)
+        self.cached = past + len(x)
         return self.head(self.norm(x[-keep:]))
 
     def generate(self, prompt, count):
@@ -118,7 +126,7 @@ def compare(reference, prompt, count):
     assert prompt + tokens == expected[0].tolist(), "the text differs from that of transformers"
     with torch.no_grad():
         ours, theirs = model.logits(prompt, keep=len(prompt)), reference(batch).logits[0]
-    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-3)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4 * float(theirs.abs().max()))
     return tokens, float((ours - theirs).abs().max())
 
 

@@ -51,10 +51,18 @@ def test_gpt2_continues_from_its_cache_with_no_arithmetic_in_pytorch(gpt2, refer
     ]
 
 
-@pytest.mark.parametrize(("tokens", "past"), [([], 0), ([1, 2], 149), ([1], -1), ([301], 0), ([-1], 0)])
+@pytest.mark.parametrize(
+    ("tokens", "past"), [([], 0), ([1] * 151, 0), ([1], 1), ([1], -1), ([301], 0), ([-1], 0)]
+)
 def test_gpt2_refuses_what_would_leave_its_tables(gpt2, reference, tokens, past):
     with pytest.raises(ValueError, match="tokens"):
         gpt2.GPT2(reference).logits(tokens, past)
+
+
+def test_gpt2_refuses_another_activation(gpt2, reference, monkeypatch):
+    monkeypatch.setattr(reference.config, "activation_function", "relu")
+    with pytest.raises(ValueError, match="activation_function='gelu_new'"):
+        gpt2.GPT2(reference)
 
 
 def test_gpt2_compiles_for_gfx942_and_decodes_on_its_simulator(gpt2, reference, monkeypatch):
@@ -73,7 +81,7 @@ def test_two_processes_train_together_and_compile_each_kernel_once(tmp_path, cac
     torchrun = "torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 --redirects 2"
     result = subprocess.run(
         [sys.executable, "-m", *torchrun.split(), "--log-dir", tmp_path, EXAMPLES / "train_ddp.py"],
-        env=os.environ | {"HIPSR_DEBUG": "1", "GLOO_SOCKET_IFNAME": "lo"},
+        env=os.environ | {"HIPSR_DEBUG": "1", "HIPSR_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,
         timeout=600,
