@@ -4,6 +4,7 @@ HIPSR_TARGET=x86-64-v3 with ATEN_CPU_CAPABILITY=avx2 and MKL_ENABLE_INSTRUCTIONS
 """
 
 import argparse
+import functools
 import os
 import timeit
 
@@ -51,6 +52,10 @@ def cases():
     for name in ("exp", "exp2", "log", "log2", "rsqrt", "sigmoid", "tanh", "erf", "sin", "cos"):
         ours, theirs = getattr(tl, name, None) or getattr(libdevice, name), getattr(torch, name)
         yield name, of_values(ours), x, y, lambda theirs=theirs: theirs(x, out=y)
+    wide, wide_y = x.double(), y.double()
+    for name in ("exp", "log", "sin"):
+        theirs = functools.partial(getattr(torch, name), wide, out=wide_y)
+        yield f"{name}, float64", of_values(getattr(tl, name)), wide, wide_y, theirs
     masked = torch.where(torch.rand(SIZE) < 0.5, -x, -torch.inf)
     yield "exp, half of -inf", of_values(tl.exp), masked, y, lambda: torch.exp(masked, out=y)
     yield "rand", uniform, x, y, y.uniform_
@@ -61,8 +66,10 @@ def cases():
         yield f"from {name}", unchanged, narrow, y, lambda narrow=narrow: y.copy_(narrow)
 
 
-def nanoseconds_an_element(run):
-    return min(timeit.repeat(run, number=3, repeat=30)) / 3 / SIZE * 1e9
+def nanoseconds_an_element(*runs):
+    """They take turns, so that noise falls on both alike."""
+    rounds = [[min(timeit.repeat(run, number=2, repeat=3)) for run in runs] for _ in range(40)]
+    return [min(times) / 2 / SIZE * 1e9 for times in zip(*rounds, strict=True)]
 
 
 def main():
@@ -84,7 +91,7 @@ def main():
         peer()
         if not name.startswith("rand"):
             torch.testing.assert_close(result, y.float())
-        ours, theirs = nanoseconds_an_element(launch), nanoseconds_an_element(peer)
+        ours, theirs = nanoseconds_an_element(launch, peer)
         print(f"{name:20} {ours:7.3f} {theirs:8.3f} {theirs / ours:8.2f}x", flush=True)
 
 

@@ -23,7 +23,12 @@ _LIBRARY = {
     }.items()
     for name in names.split()
 }
-_ON_THE_CPU = {"math.sin": trigonometry.usually_short_sin, "math.cos": trigonometry.usually_short_cos}
+_ON_THE_CPU = {
+    "math.log": logarithms.usually_short_log,
+    "math.log2": logarithms.usually_short_log2,
+    "math.sin": trigonometry.usually_short_sin,
+    "math.cos": trigonometry.usually_short_cos,
+}
 _FROM_NATIVE = {
     "math.exp": ("math.exp2", exponentials.exp_from_exp2),
     "math.log": ("math.log2", logarithms.log_from_log2),

@@ -39,6 +39,7 @@ def widen_offsets(module: mlir.ir.Module, target: Target) -> None:
         for access in accesses_in(module.operation)
         if access.base not in parameters or parameters[access.base].holds("large")
     )
+    offsets.extend((op, 0) for op in mlir.walk(module.operation) if op.name == "tile.view")
     may_wrap = {value for value in offsets.narrow if _defining_name(value) not in _MOVES}
     for op in mlir.walk(module.operation):
         if slots := _numeric_operands(op):

@@ -41,7 +41,7 @@ class Record(NamedTuple):
         return values
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Step:
     """One assignment in a kernel. The value of a pointer is its offsets."""
 

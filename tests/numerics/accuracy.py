@@ -39,7 +39,7 @@ def _lgamma(x):
 
 
 def _erfcx(x):
-    return mp.exp(x * x) * mp.erfc(x) if x < 1e9 else 1 / (x * mp.sqrt(mp.pi))
+    return mp.exp(x * x) * mp.erfc(x) if x < 1e5 else (1 - 0.5 / x**2) / (x * mp.sqrt(mp.pi))
 
 
 REFERENCES = {

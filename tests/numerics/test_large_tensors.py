@@ -99,13 +99,20 @@ def chosen_and_divided(x, rows, stride, n):
 
 
 @hipsr.kernel
+def cast_pointer(x, rows, stride, n):
+    for row in range(rows):
+        i = tl.arange(0, 4)
+        tl.store((x + row * stride).to(tl.pointer_type(tl.int8)) + i, 1, mask=row * stride + i < n)
+
+
+@hipsr.kernel
 def two_axes(x, rows, stride, n):
     i = tl.arange(0, 4)[:, None] * stride + tl.arange(0, 4)[None, :]
     tl.store(x + i, 1, mask=i < n)
 
 
 @pytest.mark.parametrize(
-    "kernel", [carried_tile, carried_by_while, loop_bounds, chosen_and_divided, two_axes]
+    "kernel", [carried_tile, carried_by_while, loop_bounds, chosen_and_divided, cast_pointer, two_axes]
 )
 @pytest.mark.parametrize("target", ["cpu", "gfx942"], indirect=True)
 def test_arithmetic_is_widened_through_control_flow_and_masks(target, kernel):

@@ -72,6 +72,23 @@ def test_tensors_in_checked_mode(monkeypatch):
         first_of.compile(tuple(np.zeros((1025, 1))))
 
 
+def test_cpu_threads(monkeypatch):
+    monkeypatch.setenv("HIPSR_NUM_THREADS", "1025")
+
+    with pytest.raises(hipsr.HipsrError, match="from 1 to 1024, not '1025'"):
+        fill[(1,)](np.zeros(8, np.int8), 8)
+
+
+def test_an_integer_literal():
+    @hipsr.kernel
+    def store(y):
+        huge = 2**64
+        tl.store(y, huge)
+
+    with pytest.raises(hipsr.CompileError, match="does not fit in 64"):
+        store.compile(np.zeros(1))
+
+
 def test_a_huge_out_has_only_its_bounds_checked(monkeypatch):
     monkeypatch.setenv("HIPSR_CHECK", "all")
     monkeypatch.setattr(checks, "MAX_TAGGED_ELEMENTS", 7)

@@ -66,13 +66,22 @@ def sign_bit(x):
 
 
 @DeviceFunction
-def polynomial(x, table, scale=1):
-    """Horner's rule, with the coefficients that `table` has for the type of `x`, each times `scale`."""
-    coefficients: tl.constexpr = table[x.dtype]
-    total = tl.full(x.shape, scale * coefficients[-1], x.dtype)
-    for power in tl.static_range(len(coefficients) - 2, -1, -1):
+def horner(x, coefficients, scale, highest=None):
+    total = tl.full(x.shape, scale * coefficients[-1], x.dtype) if highest is None else highest
+    for power in tl.static_range(len(coefficients) - 1 - (highest is None), -1, -1):
         total = tl.fma(total, x, scale * coefficients[power])
     return total
+
+
+@DeviceFunction
+def polynomial(x, table, scale=1):
+    """With the coefficients that `table` has for the type of `x`, each times `scale`."""
+    coefficients: tl.constexpr = table[x.dtype]
+    if len(coefficients) < 16:
+        return horner(x, coefficients, scale)
+    # One long chain would leave the processor waiting. The terms that decide the rounding stay in it.
+    even, odd = horner(x * x, coefficients[4::2], scale), horner(x * x, coefficients[5::2], scale)
+    return horner(x, coefficients[:4], scale, tl.fma(odd, x, even))
 
 
 @DeviceFunction

@@ -14,7 +14,7 @@ from hipsr_dsl.language.elementary.floats import (
     exact_sum,
     polynomial,
 )
-from hipsr_dsl.language.elementary.primitives import copysign
+from hipsr_dsl.language.elementary.primitives import copysign, where_rarely
 from hipsr_dsl.language.elementary.tables import LN2, LOG1P, LOG10_E, LOG_RATIO
 from hipsr_dsl.source import DeviceFunction
 
@@ -22,16 +22,21 @@ ROOT_HALF = math.sqrt(0.5)
 
 
 @DeviceFunction
+def decompose_normal(x, lowest):
+    """Return m and e, as floats, such that a positive normal `x` is m 2**e and `lowest` <= m < 2 `lowest`."""
+    mantissa: tl.constexpr = FORMATS[x.dtype].mantissa
+    start = bits_of(tl.full((), lowest, x.dtype))
+    distance = bits_of(x) - start
+    m = (start + (distance & ((1 << mantissa) - 1))).to(x.dtype, bitcast=True)
+    upper_word = (distance >> (x.dtype.primitive_bitwidth - 32)).to(tl.int32)
+    return m, (upper_word >> (mantissa % 32)).to(x.dtype)
+
+
+@DeviceFunction
 def decompose(x, lowest):
-    """Return m and e, as floats, such that a positive `x` is m 2**e and `lowest` <= m < 2 `lowest`."""
     form: tl.constexpr = FORMATS[x.dtype]
     is_subnormal = x < form.smallest_normal
-    bits = bits_of(tl.where(is_subnormal, x * 2.0**form.mantissa, x))
-    start = bits_of(tl.full((), lowest, x.dtype))
-    distance = bits - start
-    m = (start + (distance & ((1 << form.mantissa) - 1))).to(x.dtype, bitcast=True)
-    upper_word = (distance >> (x.dtype.primitive_bitwidth - 32)).to(tl.int32)
-    e = (upper_word >> (form.mantissa % 32)).to(x.dtype)
+    m, e = decompose_normal(tl.where(is_subnormal, x * 2.0**form.mantissa, x), lowest)
     return m, e - tl.where(is_subnormal, tl.full((), form.mantissa, x.dtype), 0.0)
 
 
@@ -48,16 +53,40 @@ def log1p_near_zero(f):
 
 
 @DeviceFunction
+def log_of_parts(m, e):
+    return tl.fma(e, LOG_2, log1p_near_zero(m - 1.0))
+
+
+@DeviceFunction
+def log2_of_parts(m, e):
+    f = m - 1.0
+    return e + tl.fma(f, LOG2_E, f * f * polynomial(f, LOG1P, LOG2_E))
+
+
+@DeviceFunction
 def log(x):
-    m, e = decompose(x, ROOT_HALF)
-    return with_special_cases(tl.fma(e, LOG_2, log1p_near_zero(m - 1.0)), x)
+    return with_special_cases(log_of_parts(*decompose(x, ROOT_HALF)), x)
 
 
 @DeviceFunction
 def log2(x):
-    m, e = decompose(x, ROOT_HALF)
-    f = m - 1.0
-    return with_special_cases(e + tl.fma(f, LOG2_E, f * f * polynomial(f, LOG1P, LOG2_E)), x)
+    return with_special_cases(log2_of_parts(*decompose(x, ROOT_HALF)), x)
+
+
+@DeviceFunction
+def is_special(x):
+    """Anything but a positive, normal, finite float."""
+    return ~((x >= FORMATS[x.dtype].smallest_normal) & (x < INF))
+
+
+@DeviceFunction
+def usually_short_log(x):
+    return where_rarely(is_special(x), log(x), log_of_parts(*decompose_normal(x, ROOT_HALF)))
+
+
+@DeviceFunction
+def usually_short_log2(x):
+    return where_rarely(is_special(x), log2(x), log2_of_parts(*decompose_normal(x, ROOT_HALF)))
 
 
 @DeviceFunction

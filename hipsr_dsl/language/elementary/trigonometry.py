@@ -140,6 +140,16 @@ def sine_of_difference(size, half_turns):
 
 
 @DeviceFunction
+def unless_large(x, short, long):
+    if x.dtype == tl.float32 or not x.shape:
+        return where_rarely(tl.abs(x) > LARGEST_SHORT_ANGLE, long(x), short)
+    # This reduction is too deep to be computed a vector at a time, so the whole tile decides.
+    if tl.max(tl.abs(x)) > LARGEST_SHORT_ANGLE:
+        short = tl.where(tl.abs(x) > LARGEST_SHORT_ANGLE, long(x), short)
+    return short
+
+
+@DeviceFunction
 def usually_short_sin(x):
     """For a back end that can skip the long reduction, which only very large angles need."""
     size = tl.abs(x)
@@ -147,7 +157,7 @@ def usually_short_sin(x):
     shifted = tl.fma(size, 1 / math.pi, shifter)
     short = flip_sign(sine_of_difference(size, shifted - shifter), bits_of(shifted))
     short = (bits_of(short) ^ bits_of(x) ^ bits_of(size)).to(x.dtype, bitcast=True)
-    return where_rarely(size > LARGEST_SHORT_ANGLE, sin(x), short)
+    return unless_large(x, short, sin)
 
 
 @DeviceFunction
@@ -156,7 +166,7 @@ def usually_short_cos(x):
     shifter: tl.constexpr = FORMATS[x.dtype].shifter
     shifted = tl.fma(size, 1 / math.pi, 0.5) + shifter
     short = flip_sign(sine_of_difference(size, shifted - shifter - 0.5), bits_of(shifted))
-    return where_rarely(size > LARGEST_SHORT_ANGLE, cos(x), short)
+    return unless_large(x, short, cos)
 
 
 @DeviceFunction

@@ -96,7 +96,7 @@ def find_table(log, address, count):
     for number in range(count):
         table = log + at.TABLES + number * at.TABLE_WORDS
         span = tl.load(table + at.SPAN)
-        if (tl.load(table + at.ADDRESS) == address) & (span > largest):
+        if (tl.load(table + at.ADDRESS) == address) & (address != 0) & (span > largest):
             chosen, largest = number, span
     return read_table(log, chosen)
 
