@@ -11,8 +11,8 @@ from hipsr_dsl import settings
 from hipsr_dsl.errors import CompileError
 from hipsr_dsl.frontend.expressions import BoundMethod
 from hipsr_dsl.frontend.host_calls import call_python
+from hipsr_dsl.frontend.loops import FunctionCompiler
 from hipsr_dsl.frontend.scope import Source, from_host
-from hipsr_dsl.frontend.statements import FunctionCompiler
 from hipsr_dsl.ir import mlir
 from hipsr_dsl.ir.locations import to_frames
 from hipsr_dsl.ir_builder.builder import Builder, current

@@ -11,8 +11,8 @@ from typing import Any
 
 from hipsr_dsl.errors import CompileError
 from hipsr_dsl.frontend.calls import building
+from hipsr_dsl.frontend.loops import FunctionCompiler
 from hipsr_dsl.frontend.scope import Source, from_host
-from hipsr_dsl.frontend.statements import FunctionCompiler
 from hipsr_dsl.ir import mlir
 from hipsr_dsl.ir_builder.builder import Draft, current
 from hipsr_dsl.ir_builder.dot import fold_sums_into_accumulators

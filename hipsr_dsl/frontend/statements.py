@@ -1,4 +1,4 @@
-"""Compiles a function's statements.
+"""Compiles a function's statements, other than loops.
 
 `return`, `break` and `continue` set flags, which are variables like any other. What follows a statement
 that may have set them runs under an `if`.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from hipsr_dsl import language
@@ -20,7 +20,6 @@ from hipsr_dsl.frontend.liveness import Names
 from hipsr_dsl.ir_builder import arithmetic, control
 from hipsr_dsl.ir_builder.control import Variables
 from hipsr_dsl.ir_builder.merging import DEAD, Unusable, from_parts
-from hipsr_dsl.ir_builder.ranges import plan_counter
 from hipsr_dsl.ir_builder.values import Number, describe, static, tensor, to_tensor
 from hipsr_dsl.language.debugging import record_step
 from hipsr_dsl.source import DeviceFunction
@@ -30,11 +29,10 @@ SKIPPING = ".skipping"  # The rest of the iteration, or of the function, is not 
 BROKE = ".broke"  # Nor is any further iteration.
 RETURNED = ".returned"
 RESULT = ".result"
-_EXITS = frozenset({SKIPPING, BROKE, RETURNED, RESULT})
-_COUNTER = ".counter"
+EXITS = frozenset({SKIPPING, BROKE, RETURNED, RESULT})
 
 
-class FunctionCompiler(Evaluator):
+class StatementCompiler(Evaluator):
     def __init__(self, function: DeviceFunction, arguments: Variables, is_launched: bool = False) -> None:
         super().__init__(
             function, {**arguments, SKIPPING: False, BROKE: False, RETURNED: False, RESULT: DEAD}
@@ -183,7 +181,7 @@ class FunctionCompiler(Evaluator):
             self.variables = dict(before)
             run()
             self.builder.place, after = place, self.variables
-            kept = {flag: after[flag] for flag in sorted(_EXITS)}
+            kept = {flag: after[flag] for flag in sorted(EXITS)}
             if self._is_certain(RETURNED):
                 return kept
             is_leaving = self._is_certain(SKIPPING)
@@ -191,141 +189,12 @@ class FunctionCompiler(Evaluator):
                 name: after.get(name, DEAD if is_leaving else _one_sided(name, line)) for name in merged
             }
 
-        conflict = functools.partial(_conflict, line)
+        conflict = functools.partial(conflict_error, line)
         results = control.branch(condition, lambda: path(if_true), lambda: path(if_false), conflict)
         self.variables = {name: value for name, value in before.items() if name not in assigned} | results
         for name in merged:
             if self.variables.get(name, DEAD) is DEAD:
                 self.variables.pop(name, None)
-
-    # Loops.
-
-    def _run_For(self, node: ast.For) -> None:
-        _refuse_else(node)
-        iterable = self.evaluate(node.iter)
-        self.go_to(node.iter)
-        outer, self.live_at_exit = (
-            self.live_at_exit,
-            self.liveness.at_head[node] if _has_exit(node.body) else frozenset(),
-        )
-        if type(iterable) is language.range:
-            self._run_counted(node, iterable)
-        else:
-            self._run_unrolled(node, self.unrolled(iterable))
-        self._leave_loop(outer)
-
-    def _run_While(self, node: ast.While) -> None:
-        _refuse_else(node)
-        outer, self.live_at_exit = (
-            self.live_at_exit,
-            self.liveness.at_head[node] if _has_exit(node.body) else frozenset(),
-        )
-        self._run_while(node, lambda: self.evaluate_condition(node.test), lambda: None)
-        self._leave_loop(outer)
-
-    def _leave_loop(self, outer_live: Names) -> None:
-        self.live_at_exit = outer_live
-        self.variables[SKIPPING] = self.variables[BROKE] = self.variables[RETURNED]
-
-    def _run_unrolled(self, node: ast.For, items: Iterable[Any]) -> None:
-        def iteration(item: Any) -> None:
-            self.bind(node.target, item)
-            self._run_block(node.body)
-
-        for item in items:
-            broke = self.variables[SKIPPING] = self.variables[BROKE]
-            if isinstance(static(broke), tensor):
-                self._unless_skipping(functools.partial(iteration, item), [node], self.liveness.at_head[node])
-            elif not static(broke):
-                iteration(item)
-
-    def _run_counted(self, node: ast.For, loop: language.range) -> None:
-        counter = plan_counter(*loop.bounds)
-        if not _has_exit(node.body, ast.Break):
-
-            def body(count: tensor, carried: Variables) -> Variables:
-                return iterate(carried, lambda: self.bind(node.target, counter.to_index(count)))
-
-            hints = {"num_stages": static(loop.num_stages)} if loop.num_stages is not None else {}
-            iterate = self._iteration(node)
-            self._carry(node, lambda initial: control.counted_loop(counter.bounds, initial, body, hints))
-            return
-        start, stop, step = counter.bounds
-        name = f"{_COUNTER}{node.lineno}"
-
-        def advance() -> None:
-            self.bind(node.target, counter.to_index(self.variables[name]))
-            self.variables[name] = arithmetic.add(self.variables[name], step)
-
-        self.variables[name] = start
-        self._run_while(node, lambda: arithmetic.compare("lt", self.variables[name], stop), advance, name)
-
-    def _run_while(
-        self, node: ast.For | ast.While, test: Callable[[], Any], begin: Callable[[], None], *hidden: str
-    ) -> None:
-        before, iterate = self.variables, self._iteration(node)
-
-        def goes_on(carried: Variables) -> tensor:
-            self.variables = before | carried
-            return to_tensor(control.choose(to_tensor(self.variables[BROKE]), lambda: False, test))
-
-        def build(initial: Variables) -> Variables:
-            return control.while_loop(initial, goes_on, lambda carried: iterate(carried, begin))
-
-        self._carry(node, build, *hidden)
-
-    def _iteration(self, node: ast.For | ast.While) -> Callable[[Variables, Callable[[], None]], Variables]:
-        before, place = self.variables, self.builder.place
-
-        def iterate(carried: Variables, begin: Callable[[], None]) -> Variables:
-            self.variables = before | carried | {flag: before[flag] for flag in _EXITS}
-            begin()
-            self._run_block(node.body)
-            self.builder.place = place
-            return self.variables
-
-        return iterate
-
-    def _carry(
-        self, node: ast.For | ast.While, build: Callable[[Variables], Variables], *hidden: str
-    ) -> None:
-        """Build a run-time loop around the variables that it changes and that are read again."""
-        before, assigned = self.variables, self.liveness.assigned([node])
-        names = [name for name in sorted(assigned & self.liveness.at_head[node]) if name in before]
-        initial = {name: before[name] for name in (*hidden, *names) if not isinstance(before[name], Unusable)}
-        if _has_exit(node.body, ast.Break):
-            initial[BROKE] = to_tensor(False)
-        if _has_exit(node.body, ()):
-            initial |= {RETURNED: to_tensor(False), RESULT: DEAD}
-        entered_at = dict(self.assigned_at)
-        try:
-            results = build(initial)
-        except control.TypeChange as change:
-            raise self._type_change(change, entered_at.get(change.name)) from None
-        ended = {name: _ends_with_loop(name, node.lineno) for name in assigned & self._live_after(node)}
-        self.variables = (
-            {name: value for name, value in before.items() if name not in assigned} | ended | results
-        )
-
-    def _type_change(self, change: control.TypeChange, origin: ast.expr | None) -> CompileError:
-        name, before, after = change.name, change.before, change.after
-        if name not in self.assigned_at:
-            return _conflict(0, name, before, after)
-        self.go_to(self.assigned_at[name])
-        fix = "Give it one type throughout, or use two variables."
-        if type(after) is tensor and isinstance(static(before), Number):
-            kind, start = f"tl.{after.dtype.array_name}".replace("bool", "int1"), static(before)
-            call = (
-                f"tl.full({list(after.shape)}, {start}, {kind})"
-                if start
-                else f"tl.zeros({list(after.shape)}, {kind})"
-            )
-            fix = f"Start it with that type: {name} = {call}"
-        line = f" (line {origin.lineno})" if origin else ""
-        return CompileError(
-            f"`{name}` changes type inside a loop",
-            f"It enters the loop as {describe(before)}{line}, and this makes it {describe(after)}.\n{fix}",
-        )
 
 
 _RETURN_NONE = ast.Return(None)
@@ -344,34 +213,12 @@ def _always_exits(block: list[ast.stmt]) -> bool:
     return isinstance(last, ast.Return | ast.Break | ast.Continue)
 
 
-def _has_exit(block: list[ast.stmt], own: Any = (ast.Break, ast.Continue)) -> bool:
-    """Whether a loop's body holds a `return`, or outside inner loops a statement of the kinds in `own`."""
-    return any(
-        isinstance(statement, (ast.Return, own))
-        or (isinstance(statement, ast.If) and _has_exit(statement.body + statement.orelse, own))
-        or (isinstance(statement, ast.For | ast.While) and _has_exit(statement.body, ()))
-        for statement in block
-    )
-
-
-def _refuse_else(loop: ast.For | ast.While) -> None:
-    if loop.orelse:
-        raise CompileError(
-            "a loop in a kernel cannot have an `else`", "Set a flag before `break`, and test it."
-        )
-
-
 def _one_sided(name: str, line: int) -> Unusable:
     cause = f"`{name}` is assigned on only one side of the run-time `if` on line {line}"
     return Unusable(CompileError(cause, "Give it a value before the `if`."))
 
 
-def _ends_with_loop(name: str, line: int) -> Unusable:
-    cause = f"`{name}` is assigned only inside the loop on line {line}, which may not run"
-    return Unusable(CompileError(cause, "Give it a value before the loop."))
-
-
-def _conflict(line: int, name: str, first: Any, second: Any) -> CompileError:
+def conflict_error(line: int, name: str, first: Any, second: Any) -> CompileError:
     subject = "the function returns" if name == RESULT else f"after the `if` on line {line}, `{name}` is"
     return CompileError(
         f"{subject} {describe(first)} on one path and {describe(second)} on another",
