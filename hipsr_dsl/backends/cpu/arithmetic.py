@@ -11,7 +11,8 @@ TO_INTEGERS = frozenset({"arith.fptosi", "arith.fptoui"})
 def divide_as_floats(code: llvm.Function, name: str, left: llvm.Value, right: llvm.Value) -> llvm.Value:
     """For up to 32 bits: the rounding error of a double is too small to reach the next integer."""
     sign = name[-2]
-    ratio = code.binary("fdiv", *(code.cast(f"{sign}itofp", each, "double") for each in (left, right)))
+    dividend, divisor = (code.cast(f"{sign}itofp", each, "double") for each in (left, right))
+    ratio = code.binary("fdiv", dividend, divisor)
     quotient = code.cast(f"fpto{sign}i", ratio, left.element)
     return quotient if name.startswith("arith.div") else code.sub(left, code.mul(quotient, right))
 

@@ -61,8 +61,8 @@ def stage_operands(program: Program, target: CpuTarget) -> None:
             if loop in once_a_program and kept < _MOST_KEPT:
                 _keep_if_possible(stage, program)
                 kept += bool(stage.kept_slots)
-            for op in stage.packing or [stage.tile.op]:
-                if op and stage.slots > 1:
+            if stage.slots > 1 and stage.tile.op:
+                for op in stage.packing or [stage.tile.op]:
                     op.attributes["stage"] = stage
         loop.attributes["stages"] = [stage for stage in stages.values() if stage.slots > 1]
 
