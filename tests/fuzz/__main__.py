@@ -68,11 +68,12 @@ def main():
         "--targets", nargs="+", default=["cpu", "gfx942", "gfx1100"], help="each runs every kernel"
     )
     parser.add_argument("--in-turn", action="store_true", help="run each kernel on only one of the targets")
+    parser.add_argument("--most-lines", type=int, choices=range(10, 200), metavar="N", help="in each kernel")
     parser.add_argument("--no-shrink", action="store_true")
     options = parser.parse_args()
     worker, seen, tally = Worker(), set(), collections.Counter()
     for seed in range(options.first, options.first + options.count):
-        case, wanted = generate(seed)
+        case, wanted = generate(seed, options.most_lines)
         for target in [options.targets[seed % len(options.targets)]] if options.in_turn else options.targets:
             failure = worker.failure(case, target, wanted)
             tally[target, {"": "right", TOO_LARGE: TOO_LARGE}.get(failure, "failed")] += 1

@@ -22,9 +22,9 @@ MAX_ELEMENTS = 4096
 MOST_LINES = (16, 16, 16, 16, 22, 22, 22, 36, 36, 80)  # Most are short, since compiling takes the time.
 
 
-def generate(seed):
+def generate(seed, most_lines=None):
     """The first kernel from this seed that has one right answer, and that answer."""
-    attempts, most_lines = itertools.count(), random.Random(seed).choice(MOST_LINES)
+    attempts, most_lines = itertools.count(), most_lines or random.Random(seed).choice(MOST_LINES)
     while True:
         case = Generator(f"{seed}.{next(attempts)}").kernel()
         with contextlib.suppress(reference.Undefined):
