@@ -41,7 +41,7 @@ class Amd(Vendor):
         self.matrix_instructions = matrix_instructions(target.family)
         self.banks = Banks(256, (1, 2, 12, 20)) if target.family == "cdna4" else Banks(128, (1, 2, 20))
         waves = max(options.waves_per_eu, -(-options.num_warps // 4))
-        self.registers = min(256, simd_of(target).vgprs // waves)
+        self.registers = min(256 if self.is_rdna else 512, simd_of(target).vgprs // waves)
 
     def open_kernel(
         self, module: Module, program: Program, parameters: Sequence[tuple[str, str, str]], lds_bytes: int
