@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 import hipsr_dsl.language as tl
+from hipsr_dsl import dtypes
 from hipsr_dsl.language import core
 from hipsr_dsl.language.markers import constexpr_function
 from hipsr_dsl.language.registry import method
 from hipsr_dsl.source import DeviceFunction
 
+_SIGNED = {8: dtypes.int8, 16: dtypes.int16, 32: dtypes.int32, 64: dtypes.int64}
 _LARGEST_COMPARISON = 1 << 14  # Elements times bins, above which a histogram counts one bin at a time.
 
 
@@ -62,12 +64,29 @@ def histogram(input: Any, num_bins: int, mask: Any = None) -> Any:
 
 
 @DeviceFunction
-def _precedes(a: Any, b: Any, descending: bool) -> Any:
-    """NaN counts as the largest value."""
-    low, high = (b, a) if descending else (a, b)
-    if low.dtype.is_floating():
-        return (low < high) | ((low == low) & (high != high))
-    return low < high
+def _to_keys(x: Any) -> Any:
+    """Integers in the order of `x`, with NaN as the largest value."""
+    if not x.dtype.is_floating():
+        return x
+    width: tl.constexpr = x.dtype.primitive_bitwidth
+    bits = x.to(_SIGNED[width], bitcast=True).to(_SIGNED[max(width, 32)])
+    return tl.where(x != x, _largest_key(width), tl.where(bits < 0, bits ^ (2 ** (width - 1) - 1), bits))
+
+
+@DeviceFunction
+def _from_keys(keys: Any, dtype: Any) -> Any:
+    if not dtype.is_floating():
+        return keys
+    width: tl.constexpr = dtype.primitive_bitwidth
+    bits = tl.where(keys < 0, keys ^ (2 ** (width - 1) - 1), keys).to(_SIGNED[width])
+    return tl.where(
+        keys == _largest_key(width), tl.full([], float("nan"), dtype), bits.to(dtype, bitcast=True)
+    )
+
+
+@constexpr_function
+def _largest_key(width: int) -> int:
+    return 2 ** (max(width, 32) - 1) - 1
 
 
 @DeviceFunction
@@ -78,8 +97,8 @@ def _order_pairs(x: Any, axis: Any, flipped_bits: int, descending: bool) -> Any:
     if x.shape[axis] & (x.shape[axis] - 1):  # An element past the end would sort last, so it never moves.
         other = tl.where(other < x.shape[axis], other, own)
     partner = x.gather(other.broadcast_to(x.shape), axis)
-    swaps = tl.where(own < other, _precedes(partner, x, descending), _precedes(x, partner, descending))
-    return tl.where(swaps, partner, x)
+    takes_least = own > other if descending else own < other
+    return tl.where((partner < x) == takes_least, partner, x)
 
 
 @constexpr_function
@@ -94,10 +113,11 @@ def sort(x: Any, dim: Any = None, descending: bool = False) -> Any:
     axis: tl.constexpr = _sort_axis(x, dim)
     # A GPU turns each unrolled step into moves between lanes. On the CPU unrolling only costs compile time.
     steps = tl.range if tl.target_info.current_target().backend == "cpu" else tl.static_range
+    keys = _to_keys(x)
     for level in steps((x.shape[axis] - 1).bit_length()):
         for bit in steps(level, -1, -1):
-            x = _order_pairs(x, axis, (2 << bit) - 1 if bit == level else 1 << bit, descending)
-    return x
+            keys = _order_pairs(keys, axis, (2 << bit) - 1 if bit == level else 1 << bit, descending)
+    return _from_keys(keys, x.dtype)
 
 
 @DeviceFunction
@@ -105,9 +125,10 @@ def bitonic_merge(x: Any, dim: Any = None, descending: bool = False) -> Any:
     """Sort a sequence, of a power-of-two size, that rises and then falls."""
     size: tl.constexpr = x.shape[_sort_axis(x, dim)]
     tl.static_assert(_is_power_of_two(size), "tl.bitonic_merge takes a power-of-two size")
+    keys = _to_keys(x)
     for bit in tl.static_range(_log2(size) - 1, -1, -1):
-        x = _order_pairs(x, _sort_axis(x, dim), 1 << bit, descending)
-    return x
+        keys = _order_pairs(keys, _sort_axis(x, dim), 1 << bit, descending)
+    return _from_keys(keys, x.dtype)
 
 
 @DeviceFunction

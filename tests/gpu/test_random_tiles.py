@@ -103,6 +103,37 @@ def test_slice_and_gather(gpu, rng, case):
 
 
 @cases
+def test_flip_and_sort(gpu, rng, case):
+    @hipsr.kernel
+    def reorder(x, y, SHAPE: tl.constexpr, AXIS: tl.constexpr):
+        at = offsets_3d(SHAPE[0], SHAPE[1], SHAPE[2])
+        tl.store(y + at, tl.flip(tl.load(x + at), AXIS))
+        tl.store(y + at.numel + at, tl.sort(tl.load(x + at), AXIS))
+
+    shape, axis = tuple(random_shape(rng, 3, 512)), pick(rng, [0, 1, 2])
+    x = rng.integers(0, 100, shape).astype(pick(rng, MOVABLE[:4]))
+    y = np.zeros((2, *shape), x.dtype)
+    reorder[(1,)](x, y, shape, axis, num_warps=warps(rng))
+    np.testing.assert_array_equal(y, [np.flip(x, axis), np.sort(x, axis)])
+
+
+@cases
+def test_column_and_row_sums_that_are_only_stored(gpu, rng, case):
+    @hipsr.kernel
+    def total(x, sums, places, M: tl.constexpr, N: tl.constexpr, AXIS: tl.constexpr):
+        tile = tl.load(x + tl.arange(0, M)[:, None] * N + tl.arange(0, N))
+        kept = tl.arange(0, M if AXIS else N)
+        tl.store(sums + kept, tl.sum(tile, AXIS))
+        tl.store(places + kept, tl.argmax(tile, AXIS))
+
+    shape, axis = random_shape(rng, 2, 8192), pick(rng, [0, 0, 1])
+    x = random_values(rng, shape, pick(rng, [np.int8, np.float16, np.float32, np.int64]))
+    sums, places = np.zeros((2, shape[1 - axis]))
+    total[(1,)](x, sums, places, *shape, axis, num_warps=warps(rng))
+    np.testing.assert_array_equal([sums, places], [x.sum(axis), x.argmax(axis)])
+
+
+@cases
 def test_reductions(gpu, rng, case):
     @hipsr.kernel
     def summarise(x, out, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr, AXIS: tl.constexpr):

@@ -92,3 +92,20 @@ def test_a_loop_that_ends_near_the_largest_int32_prefetches_nothing_wild(gpu):
     assert counts.global_bytes == x.nbytes + y.nbytes
     total[(1,)](x, y, last, last - 25, 10)
     assert not y.any()
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fnuz, np.float16, np.float64])
+@pytest.mark.parametrize("target", ["cpu", "gfx1201"], indirect=True)
+def test_sorting_by_keys_puts_nan_of_either_sign_last(target, rng, dtype):
+    @hipsr.kernel
+    def order(x):
+        at = x + tl.arange(0, 256)
+        tl.store(at, tl.sort(tl.load(at)))
+
+    with np.errstate(over="ignore"):
+        x = np.array([-np.nan, *SPECIAL, 240, *rng.standard_normal(242)]).astype(dtype)
+    expected = np.sort(x.astype(np.float64))
+    with hipsr.count_accesses() as counts:
+        order[(1,)](x)
+    np.testing.assert_array_equal(x.astype(np.float64), expected)
+    assert counts.barriers <= 8  # Of 36 steps, only those between waves pass through LDS.

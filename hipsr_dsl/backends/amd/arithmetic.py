@@ -31,7 +31,9 @@ class Arithmetic:
         if op.name in ("arith.truncf", "arith.extf"):
             return converts_in_pairs(op, self._family)
         element, is_packed = op.result.type.element, op.name in _PACKED or op in self._by_reciprocal
-        return is_packed and (element == "f16" or (element == "f32" and self._family.startswith("cdna")))
+        if element == "f16":
+            return is_packed or op.name in ("arith.maxnumf", "arith.minnumf", "arith.negf", "math.absf")
+        return is_packed and element == "f32" and self._family.startswith("cdna")
 
     def lower(self, op: Op, operands: Sequence[Value]) -> Value | None:
         code, x = self._code, operands[0]
@@ -46,6 +48,8 @@ class Arithmetic:
                 return self._rsqrt(x)
             case "arith.divf" if op in self._by_reciprocal:
                 return self._divide(*operands)
+            case "arith.truncf" if (x.type, op.result.type.element) == ("float", "f16"):
+                return self._to_half(op, x)
             case "arith.addf" | "arith.subf" if x.type == "float" and self._family.startswith("rdna"):
                 return self._add_mixed(op, *operands)
         return convert(code, op, x, self._family)
@@ -59,14 +63,25 @@ class Arithmetic:
         return self._code.binary("fmul", x, factor if isinstance(factor, Value) else constant(x.type, factor))
 
     def _add_mixed(self, op: Op, x: Value, y: Value) -> Value | None:
-        """A multiply-add can widen its float16 operands, and an add cannot. The 1 is hidden from LLVM."""
+        """A multiply-add can widen its float16 operands, and an add cannot."""
         code = self._code
         if any(operand.op and operand.op.name == "arith.mulf" for operand in op.operands):
             return None
         if all(code.before_extension(operand) == operand for operand in (x, y)):
             return None
-        one = code.call("llvm.amdgcn.readfirstlane.f32", "float", constant("float", 1.0))
-        return code.intrinsic("fma", code.negate(y) if op.name == "arith.subf" else y, one, x)
+        return code.intrinsic("fma", code.negate(y) if op.name == "arith.subf" else y, self._one(), x)
+
+    def _to_half(self, op: Op, x: Value) -> Value | None:
+        """A multiply-add can round into either half of a register, and so needs no packing after it."""
+        is_fused = self._family == "rdna4" and _is_multiply_add(op.operands[0].op)
+        if self._family == "rdna3" or is_fused or not op.result.shape:
+            return None
+        product = self._code.intrinsic("fma", x, self._one(), constant("float", -0.0))
+        return self._code.cast("fptrunc", product, "half")
+
+    def _one(self) -> Value:
+        """Hidden from LLVM, which would simplify a product with it."""
+        return self._code.call("llvm.amdgcn.readfirstlane.f32", "float", constant("float", 1.0))
 
     def _exp(self, x: Value) -> Value:
         """exp(x / 2) squared, which is right for subnormal results, times what rounding x log2(e) lost."""
@@ -112,6 +127,12 @@ class Arithmetic:
         scale = code.select(is_ordinary, scale, self._instruction("rcp", divisor))
         scaled = code.select(is_ordinary, scaled, one)
         return scale, scaled, code.binary("fdiv", one, scaled)
+
+
+def _is_multiply_add(op: Op | None) -> bool:
+    if op and op.name in ("arith.addf", "arith.subf"):
+        return any(side.op and side.op.name in ("arith.mulf", "arith.extf") for side in op.operands)
+    return bool(op and op.name in ("arith.mulf", "arith.divf", "math.fma"))
 
 
 def _divisions_by_reciprocal(program: Program) -> set[Op]:

@@ -27,8 +27,8 @@ def exchange(code: Code, word: Value, mask: int, thread: Value, is_rdna: bool) -
     if is_rdna and mask < 16:
         return dpp(code, word, _ROW_XOR + mask)
     if is_rdna:
-        same_lanes = i32(0x76543210), i32(0xFEDCBA98)
-        return code.call("llvm.amdgcn.permlanex16.i32", "i32", poison("i32"), word, *same_lanes, TRUE, FALSE)
+        sources = (i32(lanes ^ 0x11111111 * (mask & 15)) for lanes in (0x76543210, 0xFEDCBA98))
+        return code.call("llvm.amdgcn.permlanex16.i32", "i32", poison("i32"), word, *sources, TRUE, FALSE)
     if mask in _CDNA_PATTERNS:
         return dpp(code, word, _CDNA_PATTERNS[mask])
     if mask < 32:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from hipsr_dsl.analysis.effects import ACCESSES
 from hipsr_dsl.backends.gpu.coalescing import Coalescing
+from hipsr_dsl.backends.gpu.flips import flipped_bits
 from hipsr_dsl.backends.gpu.layout import VIEWS, Layout, axis_bits, operand_layout, result_layout, source_bits
 from hipsr_dsl.backends.gpu.matrix import DotPlan, choose_instruction, fma_layout, plan_dot
 from hipsr_dsl.backends.gpu.vendor import Vendor
@@ -161,6 +162,8 @@ class Assignment:
             return Home(Strength.MEMORY, self.coalescing.best_layout(op, self._wanted_axis.get(op.result)))
         if op.name == "reduce":
             return self._home_of_reduction(op)
+        if op.name == "gather" and flipped_bits(op) is not None:
+            return self._home_or_default(op.operands[:1])
         if op.name in ("scan", "gather"):
             return self._home_or_default(op.operands if op.name == "scan" else op.operands[1:])
         return Home(Strength.MATRIX, self._plan_dot(op)) if op.name == "dot" else None

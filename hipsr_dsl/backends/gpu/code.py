@@ -93,6 +93,19 @@ class Code(Function):
             with self.when(condition):
                 yield
 
+    def mul(self, left: Value, right: Value | int) -> Value:
+        factor = right if isinstance(right, int) else right.known
+        if left.known is None and factor and factor > 0 and factor.bit_count() == 1:
+            return self.binary("shl", left, log2(factor))
+        return super().mul(left, right)
+
+    def select(self, condition: Value, if_true: Value, if_false: Value) -> Value:
+        """Conditions are masks of the wave, which a scalar instruction combines but cannot choose from."""
+        if if_true.type != "i1" or condition.known is not None or if_true == if_false:
+            return super().select(condition, if_true, if_false)
+        differs = self.binary("and", condition, self.binary("xor", if_true, if_false))
+        return self.binary("xor", if_false, differs)
+
     def negate(self, value: Value) -> Value:
         return self.emit(value.type, f"fneg {value}")
 

@@ -63,6 +63,15 @@ class Converter:
         swizzle = choose_swizzle(tile.layout, layout, tile.type.itemsize, self.vendor.banks, fixed)
         return self._read_in_parts("fetch", tile, swizzle, fixed, [], layout)
 
+    def flip(self, tile: Value, bits: int) -> Placed | None:
+        layout, itemsize = layout_of(tile), tile.type.itemsize
+        if not bits & sum(layout.waves):
+            return self._add("flip", [tile], tile.type, layout, bits=bits)
+        if self._excess_bits(tile, _MODEST_BYTES):
+            return None
+        buffer = self._stage(tile, choose_swizzle(layout, layout, itemsize, self.vendor.banks))
+        return self._add("fetch", [buffer], tile.type, layout, flipped=bits)
+
     def gather(self, tile: Value, indices: Value, axis: int) -> Placed:
         fixed = sum(
             bits_in(tile.type.size - 1)[::-1][: self._excess_bits(tile, self.vendor.target.lds_bytes)]

@@ -12,6 +12,7 @@ from hipsr_dsl.analysis.effects import ACCESSES
 from hipsr_dsl.backends.gpu.assignment import CONTROL_FLOW, Assignment
 from hipsr_dsl.backends.gpu.coalescing import Coalescing
 from hipsr_dsl.backends.gpu.conversion import Converter
+from hipsr_dsl.backends.gpu.flips import flipped_bits
 from hipsr_dsl.backends.gpu.layout import Layout, axis_bits, axis_mask, bits_in, result_layout
 from hipsr_dsl.backends.gpu.placed import Placed, layout_of
 from hipsr_dsl.backends.gpu.vendor import Vendor
@@ -108,7 +109,9 @@ class _Builder:
         if op.name == "scan":
             return _scan(op, operands, layout, converter)
         if op.name == "gather":
-            return [converter.gather(operands[0], operands[1], op.attributes["axis"])]
+            bits = flipped_bits(op) if layout_of(operands[0]) == layout else None
+            flipped = converter.flip(operands[0], bits) if bits else None
+            return [flipped or converter.gather(operands[0], operands[1], op.attributes["axis"])]
         if op.name == "dot":
             attributes["plan"] = self.assignment.plans.get(op)
             if not attributes["plan"]:

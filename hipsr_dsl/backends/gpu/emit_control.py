@@ -94,7 +94,11 @@ def _emit_for(emitter: Emitter, op: Op) -> None:
         index = counter.get()
         emitter.define(body.arguments[0], {0: index})
         _get(carried, body.arguments[1:])
+        zero = emitter.zero
+        if op.attributes["is_crowded"]:
+            emitter.zero = code.resize(code.sub(code.intrinsic("smax", index, stop), stop), "i32")
         emit_block(emitter, body)
+        emitter.zero = zero
         _set(carried, body.yields)
         counter.set(code.add(index, step))
         continue_while(code.compare("ugt", code.sub(stop, index), step))
@@ -132,6 +136,7 @@ _EMITTERS: dict[str, Callable[[Emitter, Op], None]] = {
     "store": emit_memory.emit_store,
     **dict.fromkeys(("atomic_rmw", "atomic_cas"), emit_memory.emit_atomic),
     "exchange": emit_moves.emit_exchange,
+    "flip": emit_moves.emit_flip,
     "stage": emit_moves.emit_stage,
     "fetch": emit_moves.emit_fetch,
     "slot": emit_moves.emit_slot,

@@ -43,9 +43,8 @@ class Window:
             [byte_offset(buffer, bit) for bit in bits] for bits in (layout.threads, trip_bits)
         )
         self._varying_bits = functools.reduce(operator.or_, by_thread + by_trip)
-        self._start = emitter.code.binary(
-            "xor", emitter.from_thread(by_thread), emitter.code.linear(trip, by_trip)
-        )
+        start = emitter.code.add(emitter.from_thread(by_thread), emitter.zero)
+        self._start = emitter.code.binary("xor", start, emitter.code.linear(trip, by_trip))
         self._read: Registers = {}
 
     def holds_thread(self) -> llvm.Value:
@@ -126,9 +125,9 @@ def emit_fetch(emitter: Emitter, op: Op) -> None:
     earlier = emitter.tiles[op.operands[1]] if op.operands[1:] else None
     unknown = llvm.poison(llvm_element(buffer.type.element))
     values = {at: earlier[at] if earlier else unknown for at in layout.registers()}
-    is_here = window.holds_thread() if earlier else llvm.TRUE
+    is_here, flipped = window.holds_thread() if earlier else llvm.TRUE, op.attributes.get("flipped", 0)
     for register in filter(window.holds, layout.registers()):
-        values[register] = emitter.code.select(is_here, window.read(register), values[register])
+        values[register] = emitter.code.select(is_here, window.read(register ^ flipped), values[register])
     emitter.define(op.result, values)
 
 
@@ -164,6 +163,14 @@ def emit_gather(emitter: Emitter, op: Op) -> None:
             value = code.select(is_here, value, emitter.tiles[op.operands[2]][register])
         values[register] = value
     emitter.define(op.result, values)
+
+
+def emit_flip(emitter: Emitter, op: Op) -> None:
+    layout, bits, tile = layout_of(op.result), op.attributes["bits"], emitter.tiles[op.operands[0]]
+    lanes = sum(1 << place for place, bit in enumerate(layout.lanes) if bit & bits)
+    values = [tile[at ^ bits & layout.register_mask] for at in layout.registers()]
+    moved = emitter.vendor.exchange_all(values, lanes) if lanes else values
+    emitter.define(op.result, dict(zip(layout.registers(), moved, strict=True)))
 
 
 def emit_exchange(emitter: Emitter, op: Op) -> None:

@@ -20,6 +20,7 @@ class Emitter:
         }
         self.lds = vendor.declare_lds(lds_bytes) if lds_bytes else llvm.poison("ptr")
         self.thread = vendor.thread_id()
+        self.zero = llvm.i32(0)  # In a crowded loop LLVM cannot tell, and so leaves what uses it in the loop.
         self._entry = self.code.scope
 
     def define(self, value: Value, registers: Mapping[int, llvm.Value]) -> None:

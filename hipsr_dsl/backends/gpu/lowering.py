@@ -14,7 +14,7 @@ from hipsr_dsl.backends.gpu.emit_control import emit_block
 from hipsr_dsl.backends.gpu.emitter import Emitter
 from hipsr_dsl.backends.gpu.padding import pad_to_powers_of_two
 from hipsr_dsl.backends.gpu.prefetching import prefetch_dot_operands
-from hipsr_dsl.backends.gpu.pressure import keep_operands_in_lds
+from hipsr_dsl.backends.gpu.pressure import relieve_loops
 from hipsr_dsl.backends.gpu.vendor import GLOBAL_POINTER, Vendor
 from hipsr_dsl.backends.llvm.builder import Module
 from hipsr_dsl.backends.llvm.elementwise import llvm_element
@@ -34,7 +34,7 @@ def lower(program: Program, vendor: Vendor) -> Lowered:
     if vendor.copies_to_lds:
         copy_dot_operands(program, vendor.options.num_stages, room_for_rings(program, vendor.target))
     prefetch_dot_operands(program, vendor.options.num_stages)
-    keep_operands_in_lds(program, vendor.registers, room_for_rings(program, vendor.target))
+    relieve_loops(program, vendor.registers, room_for_rings(program, vendor.target))
     lds_bytes = allocate_lds(program, vendor.target)
     insert_barriers(program)
     return Lowered(_emit_kernel(program, vendor, lds_bytes), lds_bytes)

@@ -5,6 +5,7 @@ Such a program has the ops of the tile IR, on powers of two, and these:
 | Op | Meaning |
 |---|---|
 | `exchange` x | The same tile in another layout, moved between registers and lanes by `steps`. |
+| `flip` x | Each element comes from the index that differs in `bits`, which no wave sets. |
 | `stage` x | Writes a tile to a new `Buffer`. With `once`, replicas do not write. |
 | `fetch` buffer, earlier? | Reads a buffer in the result's layout. What it lacks comes from `earlier`. |
 | `gather` buffer, indices, earlier? | Likewise, at indices along `axis`. |

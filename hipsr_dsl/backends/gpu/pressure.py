@@ -71,11 +71,13 @@ def _words(value: Value) -> int:
     return -(-cast(Placed, value).layout.register_count * value.type.bits // 32)
 
 
-def keep_operands_in_lds(program: Program, registers: int, room: int) -> None:
-    """A loop that would spill reads an unchanging operand of its dots from LDS on every trip instead."""
-    candidates = list(_unchanging_operands(program.body))
-    words = pressure(program) if candidates else {}
-    for outer, fetch, loop, dot in candidates:
+def relieve_loops(program: Program, registers: int, room: int) -> None:
+    """On each trip, a loop that would spill recomputes its LDS addresses and rereads its fixed operands."""
+    loops = [op for op in program.body.walk() if op.name == "for"]
+    words = pressure(program) if loops else {}
+    for loop in loops:
+        loop.attributes = {**loop.attributes, "is_crowded": words[loop] + _TEMPORARIES > registers}
+    for outer, fetch, loop, dot in list(_unchanging_operands(program.body)):
         buffer = cast(Buffer, fetch.operands[0])
         if words[loop] + _TEMPORARIES > registers and buffer.bytes <= room:
             outer.ops.remove(fetch)

@@ -100,6 +100,14 @@ def _target_machine(machine: Machine) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
+    if machine.triple.startswith("amdgcn"):
+        _skip_scalar_passes()
     return llvm.Target.from_triple(machine.triple).create_target_machine(
         machine.processor, machine.features, opt=machine.level, reloc="pic", codemodel="small"
     )
+
+
+@functools.cache
+def _skip_scalar_passes() -> None:
+    """They look for shared terms in addresses, which AMD kernels come with, and take quadratic time."""
+    llvm.set_option("hipsr", "-amdgpu-scalar-ir-passes=false")
