@@ -23,23 +23,23 @@ def tile_height(rows):
 
 
 class Linear:
-    def __init__(self, weight, bias, panel=64):
+    """Its columns are padded to a whole number of panels."""
+
+    def __init__(self, weight, bias, panel):
         padding = (0, -len(bias) % panel)
-        self.width, self.bias = len(bias), F.pad(bias, padding)
+        self.bias = F.pad(bias, padding)
         self.panels = F.pad(weight, padding).unflatten(1, (-1, panel)).transpose(0, 1).contiguous()
+        self.count, self.depth, self.panel = self.panels.shape
 
-    def __call__(self, x, epilogue=None):
-        out = x.new_empty(len(x), len(self.bias))
-        self.write(x, out, epilogue)
-        return out[:, : self.width]
-
-    def write(self, x, out, epilogue=None):
-        """`out` is [rows, columns], or [panels, rows, columns of a panel]."""
-        rows, (count, depth, panel) = len(x), self.panels.shape
-        strides = (out.stride(0), panel) if out.ndim == 2 else (out.stride(1), out.stride(0))
-        tile = tile_height(rows), panel, math.gcd(depth, 64)
-        grid = hipsr.cdiv(rows, tile[0]), count
-        kernels.linear[grid](x, self.panels, self.bias, out, rows, *strides, depth, epilogue, *tile)
+    def __call__(self, x, epilogue=None, out=None, strides=None):
+        """`strides` are those of the result's rows and of its panels."""
+        rows, width = x.shape[0], self.count * self.panel
+        out = x.new_empty(rows, width) if out is None else out
+        tile = tile_height(rows), self.panel, math.gcd(self.depth, 64)
+        kernels.linear[hipsr.cdiv(rows, tile[0]), self.count](
+            x, self.panels, self.bias, out, rows, *strides or (width, self.panel), self.depth, epilogue, *tile
+        )
+        return out
 
 
 class LayerNorm:
@@ -47,8 +47,8 @@ class LayerNorm:
         self.weight, self.bias, self.eps = module.weight, module.bias, module.eps
 
     def __call__(self, x):
-        out = torch.empty_like(x)
-        kernels.normalise[(len(x),)](x, self.weight, self.bias, out, self.eps, x.shape[1])
+        out, (rows, width) = torch.empty_like(x), x.shape
+        kernels.normalise[(rows,)](x, self.weight, self.bias, out, self.eps, width)
         return out
 
 
@@ -64,14 +64,14 @@ class Block:
 
     def update(self, x, past):
         """Add this block's attention and MLP to `x`, whose first row is at position `past`."""
-        rows, attended = len(x), torch.empty_like(x)
-        self.qkv.write(self.norms[0](x), self.cache[:, past:])
+        rows, attended, head_stride = x.shape[0], torch.empty_like(x), self.cache.stride(0)
+        self.qkv(self.norms[0](x), out=self.cache[:, past:], strides=(self.dim, head_stride))
         height = tile_height(rows)
         kernels.attend[self.heads, hipsr.cdiv(rows, height)](
-            *self.q_k_v, attended, past, rows, self.cache.stride(0), self.dim, height, 64
+            *self.q_k_v, attended, past, rows, head_stride, self.dim, height, 64
         )
-        self.merge.write(attended, x, "add")
-        self.down.write(self.up(self.norms[1](x), "gelu"), x, "add")
+        self.merge(attended, "add", out=x)
+        self.down(self.up(self.norms[1](x), "gelu"), "add", out=x)
 
 
 class GPT2:
@@ -87,7 +87,7 @@ class GPT2:
         self.words, self.positions = body.wte.weight.detach(), body.wpe.weight.detach()
         self.blocks = [Block(block, self.config) for block in body.h]
         self.norm = LayerNorm(body.ln_f)
-        self.head = Linear(model.lm_head.weight.T, self.words.new_zeros(len(self.words)))
+        self.head = Linear(model.lm_head.weight.T, self.words.new_zeros(len(self.words)), panel=64)
 
     def logits(self, tokens, past=0, keep=1):
         """The logits of the last `keep` of `tokens`, which follow the first `past` that the cache holds."""
@@ -103,7 +103,7 @@ class GPT2:
         for block in self.blocks:
             block.update(x, past)
         self.cached = past + len(x)
-        return self.head(self.norm(x[-keep:]))
+        return self.head(self.norm(x[-keep:]))[:, : len(self.words)]
 
     def generate(self, prompt, count):
         """Yield the likeliest next token, `count` times or until the text ends."""

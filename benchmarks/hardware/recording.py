@@ -19,7 +19,6 @@ MAX_LAUNCHES_A_TEST = 4
 ALIGNMENT = 16
 UNREPEATABLE = {
     "takes addresses": r"tile\.view|extract_aligned_pointer",
-    "prints or asserts": r"tile\.log",
     "depends on the order of atomics": r'tile\.atomic_cas|kind = "xchg"|(%\w+) = "?tile\.atomic(?s:.*)\1\b',
 }
 
@@ -78,7 +77,7 @@ def outcome_on_cpu(launch, description, images):
     try:
         with mock.patch.dict(os.environ, HIPSR_CHECK="1"):
             kit.replay(description, launch.kernel, functools.partial(kit.view_of, buffers))()
-    except (IndexError, hipsr.CheckError):
+    except (AssertionError, IndexError, hipsr.CheckError):
         raise LeftOut("fails in checked mode") from None
     return [buffer.numpy().tobytes() for buffer in buffers]
 
