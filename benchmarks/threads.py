@@ -38,10 +38,10 @@ def launch_gate(x, y, out, n):
     return out
 
 
-def microseconds(run, pause=0.0, seconds=0.1):
-    """The lowest median of three rounds."""
+def microseconds(run, pause=0.0, seconds=0.1, rounds=3):
+    """The lowest median of some rounds."""
     medians = []
-    for _ in range(3):
+    for _ in range(rounds):
         run()
         time.sleep(IDLE_SECONDS)
         samples, deadline = [], time.perf_counter() + seconds
@@ -109,12 +109,15 @@ def alternating():
             "views": lambda views=views: launch_gate(*views, views[0].size),
         }
 
-        def model(*names, steps=steps):
-            return microseconds(lambda: [steps[name]() for _ in range(LAYERS) for name in names], seconds=0.3)
+        models = [["matmul"], ["kernel"], ["matmul", "kernel"], ["matmul", "views"]]
 
-        apart, together = (model("matmul"), model("kernel")), model("matmul", "kernel")
+        def measure(names, steps=steps):
+            return microseconds(lambda: [steps[name]() for _ in range(LAYERS) for name in names], rounds=1)
+
+        # In turn, so that noise falls on all alike.
+        *apart, together, with_views = np.min([list(map(measure, models)) for _ in range(6)], axis=0)
         torch.testing.assert_close(out, torch.nn.functional.silu(x @ weight) * x)
-        ratios = together / sum(apart), model("matmul", "views") / sum(apart)
+        ratios = together / sum(apart), with_views / sum(apart)
         print(f"| {rows} |", *(f"{t:.0f} |" for t in (*apart, together)), *(f"{r:.2f} |" for r in ratios))
 
 
@@ -124,7 +127,7 @@ def compiled():
             x = launch_gate(x, x, torch.empty_like(x), len(x))
         return x.cos()
 
-    x, run = torch.randn(16), torch.compile(model, fullgraph=True, dynamic=False)
+    x, run = torch.rand(16), torch.compile(model, fullgraph=True, dynamic=False)
     torch.testing.assert_close(run(x, 9), model(x, 9))
     for name, function in (("eager", model), ("torch.compile", run)):
         few, many = (microseconds(lambda n=n, function=function: function(x, n)) for n in (1, 9))

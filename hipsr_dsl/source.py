@@ -20,7 +20,7 @@ class DeviceFunction:
     """What a kernel can call: a user's helper, or a library function written in the language."""
 
     def __init__(self, fn: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, fn)  # type: ignore[arg-type]
+        functools.update_wrapper(self, fn)
         self.fn = fn
         # The text is taken now, as the file may be edited and the prompt moves on. Parsing can wait.
         code = fn.__code__
@@ -53,7 +53,7 @@ class DeviceFunction:
                 raise KeyError(name) from None
         if name in self.fn.__globals__:
             return self.fn.__globals__[name]
-        return self.fn.__builtins__[name]
+        return self.fn.__builtins__[name]  # type: ignore[attr-defined]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise HipsrError(f"tl.{self.fn.__name__} can be called only inside a @hipsr.kernel function")

@@ -82,9 +82,10 @@ class BundledKernel(Compilable):
         misfits = {variant: _misfits(variant, signature, options) for variant in self._runnable_on(target)}
         if fitting := [variant for variant, reasons in misfits.items() if not reasons]:
             return Variant(max(fitting, key=lambda each: _merit(each, options)), Guards(), signature)
+        nearest = min(misfits.values(), key=len)
         raise BundleError(
             f"no variant of {self.__name__}() in {self._path} fits this call. In the nearest, "
-            f"{'; '.join(min(misfits.values(), key=len))}. Export one that is compiled for such arguments"
+            f"{'; '.join(nearest)}. Export one that is compiled for such arguments"
         )
 
     def _runnable_on(self, target: Target) -> list[CompiledKernel]:
@@ -99,8 +100,9 @@ class BundledKernel(Compilable):
             }
             runnable = [variant for variant, features in lacking.items() if not features]
             if lacking and not runnable:
+                fewest = min(lacking.values(), key=len)
                 raise BundleError(
-                    f"this CPU lacks {', '.join(min(lacking.values(), key=len))}, which "
+                    f"this CPU lacks {', '.join(fewest)}, which "
                     f"{self.__name__}() in {self._path} needs. Export it for a baseline, such as x86-64-v3"
                 )
         if not runnable:

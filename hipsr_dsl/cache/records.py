@@ -14,4 +14,5 @@ def from_artifact(artifact: Artifact) -> dict[str, Any]:
 
 def to_artifact(record: dict[str, Any]) -> Artifact:
     parameters = tuple(Parameter(**parameter) for parameter in record["parameters"])
-    return Artifact(**record | {"parameters": parameters, "reports": tuple(record["reports"])})
+    fields: dict[str, Any] = record | {"parameters": parameters, "reports": tuple(record["reports"])}
+    return Artifact(**fields)

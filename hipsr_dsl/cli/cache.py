@@ -149,8 +149,8 @@ def _verify(store: Store, arguments: Arguments) -> int:
     for file in files:
         try:
             store.read(file.kind, file.id)
-        except container.Unreadable as problem:
-            damaged[file] = str(problem)
+        except container.Unreadable as error:
+            damaged[file] = str(error)
         except FileNotFoundError:
             pass  # Another process has evicted it.
         except OSError as error:

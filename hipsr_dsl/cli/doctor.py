@@ -96,7 +96,7 @@ def _try_a_kernel() -> str | None:
     @kernel
     def double(x: Any) -> None:
         i = tl.arange(0, 8)
-        tl.store(x + i, 2 * tl.load(x + i))
+        tl.store(x + i, tl.load(x + i) * 2)  # type: ignore[operator]
 
     x, before = np.arange(8, dtype=np.float32), os.environ.copy()
     try:

@@ -130,7 +130,8 @@ class Autotuner(KernelWrapper):
 
     def _identify(self, arguments: dict[str, Any]) -> tuple[tuple[Any, ...], Hashable]:
         """The key into `cache`, and something that differs between the devices that a call may run on."""
-        key, device = [], None
+        key: list[Any] = []
+        device: object = None
         for name in self.keys:
             if name in arguments:
                 key.append(tuple(value.shape) if getattr(value := arguments[name], "ndim", 0) else value)

@@ -152,7 +152,7 @@ class Dependencies:
         return text
 
     def _describe_function(self, function: Any) -> str:
-        fn = function.fn if isinstance(function, DeviceFunction) else function
+        fn: Any = function.fn if isinstance(function, DeviceFunction) else function
         if _package(fn.__globals__.get("__name__")) in _OPAQUE_PACKAGES and not _is_users(fn):
             label = self._label(function, f"{fn.__module__}.{fn.__name__}")
             closure = [_contents(cell) for cell in fn.__closure__ or ()]  # It may come from a factory.

@@ -34,6 +34,7 @@ class Variant(NamedTuple):
 
 class Launchable:
     __name__: str
+    __qualname__: str
     _parameters: tuple[Parameter, ...]
 
     def __init__(self) -> None:
@@ -148,7 +149,7 @@ def _call_key(spec: ArgumentSpec) -> Hashable:
 
 def constant_key(value: Any) -> Hashable:
     """Python holds 1, 1.0 and True equal, and 0.0 and -0.0, but they compile differently."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in (int, bool, str):
         return kind, value
     if kind is float:

@@ -47,7 +47,7 @@ def options_for(
     chosen: dict[str, Any] = {"num_stages": 3} if is_nvidia else {}  # As in Triton.
     for name in OPTIONS:
         spec = signature.get(name)  # A constexpr parameter with an option's name serves as both.
-        value = spec.value if isinstance(spec, ConstantSpec) else keywords.get(name)
+        value: Any = spec.value if isinstance(spec, ConstantSpec) else keywords.get(name)
         if value is None:
             continue
         if name not in _GPU_OPTIONS:

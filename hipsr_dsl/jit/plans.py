@@ -61,11 +61,11 @@ def make_plan(
     parameters = compiled._artifact.parameters
     entries = [*guards.entries.values(), *environment.entries.values()]
     guard_array = (Guard * len(entries))(
-        *[(id(table), id(key), None if value is MISSING else id(value)) for table, key, value in entries]
+        *[Guard(id(table), id(key), None if value is MISSING else id(value)) for table, key, value in entries]
     )
     slots = (Slot * len(parameters))(
         *[
-            (
+            Slot(
                 call.flattened.index(parameter.name),
                 not parameter.is_tensor and parameter.dtype == "fp32",
                 parameter.role != "in" and is_torch_tensor(call.tensors[parameter.name].owner),

@@ -7,7 +7,8 @@ table, and a container is a list that starts with its type.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import operator
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,7 +42,7 @@ class _Site(NamedTuple):
     """All that is fixed about a launch."""
 
     kernel: Any
-    call: list[Any]  # The grids, the positional arguments and the keywords, encoded.
+    call: Callable[[Sequence[Any]], Any]  # Gives the grids, the positional arguments and the keywords.
     choices: list[dict[str, Any]]  # For each grid, the configuration that it goes with.
     order: list[int]  # For each slot, its position among the op's ins, outs and sizes.
     outs: set[str]
@@ -106,12 +107,26 @@ def _name_of(value: Any) -> str:
 
 
 def _decode(value: Any, slots: Sequence[Any]) -> Any:
+    return _decoder(value)(slots)
+
+
+def _decoder(value: Any) -> Callable[[Sequence[Any]], Any]:
+    """A function from the slots' values to the object. What holds no slot is decoded only once."""
     if isinstance(value, _Slot):
-        return slots[value.position]
-    if isinstance(value, list):
-        kind, *items = [_decode(item, slots) for item in value]
-        return kind(items) if kind in (tuple, list, dict) else kind(*items)
-    return _objects[int(value)] if isinstance(value, str) else value
+        return operator.itemgetter(value.position)
+    if not isinstance(value, list):
+        decoded = _objects[int(value)] if isinstance(value, str) else value
+        return lambda slots: decoded
+    kind, parts = _objects[int(value[0])], list(map(_decoder, value[1:]))
+    make = kind if kind in (tuple, list, dict) else lambda items: kind(*items)
+    if _has_slots(value):
+        return lambda slots: make([part(slots) for part in parts])
+    whole = make([part(()) for part in parts])
+    return lambda slots: whole
+
+
+def _has_slots(value: Any) -> bool:
+    return any(map(_has_slots, value)) if isinstance(value, list) else isinstance(value, _Slot)
 
 
 def _make_slots(value: Any, slots: list[Any]) -> Any:
@@ -130,7 +145,8 @@ def _make_slots(value: Any, slots: list[Any]) -> Any:
 def _add_to_graph(name: str, call: list[Any], completions: list[Any]) -> None:
     kernel, slots = _decode(name, ()), list[Any]()
     if not are_tensors_fake():  # The graph is being run as it was captured.
-        _run(kernel, *_decode(call, ()), _choices(kernel, _decode(completions, ())))
+        grids, args, kwargs = _decode(call, ())
+        _run(kernel, grids, args, kwargs, _choices(kernel, _decode(completions, ())))
         return
     if SHAPES_ONLY.get():
         return
@@ -138,15 +154,15 @@ def _add_to_graph(name: str, call: list[Any], completions: list[Any]) -> None:
     with_added = slots.copy()
     completions = _make_slots(completions, with_added)
     examples = [_example(position, value) for position, value in enumerate(with_added)]
-    added = _decode(completions, examples)
-    written = _find_outs(kernel, *_decode(call, examples)[1:], added)
+    added, (_, args, kwargs) = _decode([_name_of(list), completions, call], examples)
+    written = _find_outs(kernel, args, kwargs, added)
 
     groups: list[list[int]] = [[], [], []]  # Ins, outs, sizes.
     for position, value in enumerate(slots):
         groups[position in written.values() if isinstance(value, torch.Tensor) else 2].append(position)
     order = np.argsort(np.array([position for group in groups for position in group])).tolist()
     site = f"{kernel.__name__}:{keys.digest(repr((name, call, completions, order, sorted(written))))}"
-    _sites[site] = _Site(kernel, call, _choices(kernel, added), order, set(written))
+    _sites[site] = _Site(kernel, _decoder(call), _choices(kernel, added), order, set(written))
     torch.ops.hipsr.launch(site, *([slots[position] for position in group] for group in groups))
 
 
@@ -201,7 +217,7 @@ def _run(
 
 def _launch_op(name: str, ins: list[torch.Tensor], outs: list[torch.Tensor], sizes: list[int]) -> None:
     site, given = _sites[name], [*ins, *outs, *sizes]
-    grids, args, kwargs = _decode(site.call, [given[position] for position in site.order])
+    grids, args, kwargs = site.call([given[position] for position in site.order])
     compiled = _run(site.kernel, grids, args, kwargs, site.choices)
     if compiled and not site.outs.issuperset(compiled.outs):
         raise HipsrError(

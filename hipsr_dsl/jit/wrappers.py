@@ -14,6 +14,8 @@ from hipsr_dsl.jit.torch_modes import are_tensors_fake, is_dynamo_tracing
 class KernelWrapper:
     """Every launch goes through `run`, which libraries override."""
 
+    __name__: str
+
     def __init__(self, fn: Any, arg_names: Sequence[str]) -> None:
         self.fn, self.arg_names = fn, arg_names
         while not isinstance(fn, Launchable):

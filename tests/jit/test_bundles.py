@@ -67,7 +67,9 @@ for factor in (2.0, 3.0):
     scale[(313,)](x, y, 5000, factor, BLOCK=16)
 print(np.array_equal(y, 3 * x), type(hipsr.jit.launchers.current()).__name__)
 """
-    assert python(NO_COMPILER + script, HIPSR_CACHE_DIR=str(tmp_path / "none")) == "True Launcher"
+    script += "print({'ml_dtypes', 'platformdirs', 'pygments', 'rich'} & set(sys.modules))"
+    assert python(NO_COMPILER + script, HIPSR_CACHE_DIR=str(tmp_path / "none")) == "True Launcher\nset()"
+    assert not (tmp_path / "none").exists()
 
 
 @pytest.mark.skipif(not {"avx2", "asimd"} & host_cpu().features, reason="it has no variant for this CPU")

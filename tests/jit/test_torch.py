@@ -259,3 +259,15 @@ def test_an_autograd_function_compiles():
     x, w = gate_inputs()
     gradients = torch.autograd.grad(compiled(lambda x, w: Gate.apply(x, w).sum())(x, w), (x, w))
     torch.testing.assert_close(gradients, torch.autograd.grad((0.5 * x * w).exp().sum(), (x, w)))
+
+
+def test_a_tuned_kernel_from_a_bundle_compiles(tmp_path):
+    tuned = hipsr.autotune([hipsr.Config({"BLOCK": 32})], ["n"])(hipsr.kernel(axpy.fn))
+    hipsr.export([tuned.compile(torch.ones(64), torch.ones(64), 64, 2.0)], tmp_path / "bundle")
+    bundle = hipsr.load(tmp_path / "bundle")
+
+    def model(x):
+        bundle.axpy[blocks(len(x))](x, y := torch.ones_like(x), len(x), 2.0)
+        return y
+
+    torch.testing.assert_close(compiled(model)(x := torch.randn(50)), 2 * x + 1)

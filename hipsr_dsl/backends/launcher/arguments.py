@@ -27,8 +27,13 @@ class _Array(Structure):
 
     _fields_ = [
         *_Object._fields_,
-        *[("data", c_int64), ("rank", c_int32), ("shape", c_void_p), ("strides", c_void_p)],
-        *[("base", c_void_p), ("dtype", c_void_p), ("flags", c_uint32)],
+        ("data", c_int64),
+        ("rank", c_int32),
+        ("shape", c_void_p),
+        ("strides", c_void_p),
+        ("base", c_void_p),
+        ("dtype", c_void_p),
+        ("flags", c_uint32),
     ]
 
 
@@ -37,8 +42,12 @@ class _Dtype(Structure):
 
     _fields_ = [
         *_Object._fields_,
-        *[("scalar_type", c_void_p), ("kind_and_code", c_char * 2), ("byte_order", c_uint8)],
-        *[("number", c_int32), ("flags", c_int64), ("itemsize", c_int64)],
+        ("scalar_type", c_void_p),
+        ("kind_and_code", c_char * 2),
+        ("byte_order", c_uint8),
+        ("number", c_int32),
+        ("flags", c_int64),
+        ("itemsize", c_int64),
     ]
 
 

@@ -145,4 +145,4 @@ class Record:
         declared = next(field[1] for field in self._layout._fields_ if field[0] == name)
         if issubclass(declared, ctypes._Pointer):
             return "ptr"
-        return _TYPES.get(declared) or f"i{8 * self._size(name)}"  # type: ignore[call-overload]
+        return _TYPES.get(declared) or f"i{8 * self._size(name)}"
