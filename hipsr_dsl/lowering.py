@@ -38,7 +38,7 @@ def lower_graph(
     name: str, graph: Graph, input_names: Sequence[str], places: Sequence[SourceLocation], target: Target
 ) -> tuple[Plan, dict[str, str]]:
     """The plan, and the text of the program at each stage."""
-    stages = {}
+    stages: dict[str, str] = {}
 
     def reach(stage: str) -> None:
         verify(module, after=f"the {stage} stage")

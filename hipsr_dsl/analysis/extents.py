@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar
 
 from hipsr_dsl.ir import mlir
@@ -43,6 +43,13 @@ def combine(op: str, left: Extent, right: Extent) -> Extent:
     return right if (op, left) in (("addi", 0), ("muli", 1)) else Formula(op, left, right)
 
 
+def product(factors: Iterable[Extent]) -> Extent:
+    result: Extent = 1
+    for factor in factors:
+        result = combine("muli", result, factor)
+    return result
+
+
 def evaluate(
     extent: Extent, leaf: Callable[[int | Dimension], Number], apply: Callable[[str, Number, Number], Number]
 ) -> Number:
@@ -72,10 +79,9 @@ def extent_of(tensor: mlir.ir.Value, axis: int) -> Extent:
         ) and sizes.name == "tensor.from_elements":
             return formula_for(sizes.operands[axis])
         case "tensor.collapse_shape":
-            product: Extent = 1
-            for source_axis in op.attributes["reassociation"][axis]:
-                product = combine("muli", product, extent_of(op.operands[0], source_axis.value))
-            return product
+            return product(
+                extent_of(op.operands[0], each.value) for each in op.attributes["reassociation"][axis]
+            )
     raise UnknownExtent
 
 

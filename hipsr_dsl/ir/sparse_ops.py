@@ -9,7 +9,8 @@ from hipsr_dsl.ir.definition import Group, OpDefinition
 from hipsr_dsl.ir.diagnostics import op_error
 
 YIELD_NAME = "sparse_tensor.yield"
-REGIONS = {  # For each op, its regions in order, with the operands that each one takes.
+# For each op, its regions in order, with the operands that each one takes.
+REGIONS: dict[str, dict[str, tuple[int, ...]]] = {
     "sparse_tensor.binary": {"overlap": (0, 1), "left": (0,), "right": (1,)},
     "sparse_tensor.unary": {"present": (0,), "absent": ()},
     "sparse_tensor.reduce": {"reduce": (0, 1)},

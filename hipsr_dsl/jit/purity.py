@@ -63,7 +63,7 @@ class _Inspection:
         self.seen.add(function)
         code, watch = function.__code__, self.guards.watch
         watch(lambda: function.__code__)
-        defaults = [*watch(lambda: function.__defaults__)] if function.__defaults__ else []  # type: ignore[misc]
+        defaults = [*watch(lambda: function.__defaults__)] if function.__defaults__ else []
         defaults += [
             self.guards.read(table, name) for table in [function.__kwdefaults__ or {}] for name in table
         ]

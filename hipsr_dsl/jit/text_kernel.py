@@ -65,7 +65,7 @@ class TextKernel(Compilable):
         """Facts that only back ends use follow the argument. Those that shaped the body must hold."""
         assumed = self._assumed[name]
         subject = f"`{name}` of {self.__name__}()"
-        if type(given) is not type(assumed) or given.dtype is not assumed.dtype:  # type: ignore[union-attr]
+        if type(given) is not type(assumed) or given.dtype is not assumed.dtype:
             wanted = f"{assumed.dtype.array_name} {'tensor' if isinstance(assumed, TensorSpec) else 'number'}"
             raise TypeError(f"{subject} must be a {wanted}, not {describe(given).partition(',')[0]}")
         if isinstance(given, ScalarSpec) and isinstance(assumed, ScalarSpec):

@@ -156,7 +156,7 @@ class _Opaque(Exception):
     """An argument could change in ways that no key would show."""
 
 
-def _kind(value: Any, given: list[Any]) -> Hashable:
+def _kind(value: Any, given: list[Any]) -> Any:
     """All that a trace can learn from an argument. Its arrays are added to `given`, in the order traced."""
     kind = type(value)
     if kind is np.ndarray:

@@ -47,10 +47,10 @@ def rows_of(name: str, matrix: Any) -> Rows:
     if matrix.format != "csr":
         _check_before_converting(name, matrix)
         matrix = matrix.tocsr(copy=True) if len(matrix.shape) == 2 else matrix.reshape(1, -1).tocsr(copy=True)
-    shape = (1, *matrix.shape)[-2:]
+    shape: Any = (1, *matrix.shape)[-2:]
     count = _check_pointers(name, matrix, shape[0])
     arrays = matrix.indptr, matrix.indices[:count], matrix.data[:count]
-    return Rows(name, shape, *(np.require(each, requirements="CA") for each in arrays))
+    return Rows(name, shape, *(np.require(each, requirements=["C", "A"]) for each in arrays))
 
 
 def _check_before_converting(name: str, matrix: Any) -> None:

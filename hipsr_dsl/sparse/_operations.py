@@ -59,9 +59,9 @@ def reduce(
     """
     rows = rows_of("a", a)
     axis = None if axis is None else normalize_axis_index(axis, len(a.shape))
-    start = np.array(identity, checked_dtype(np.result_type(a.dtype, identity) if dtype is None else dtype))[
-        ()
-    ]
+    start: Any = np.array(
+        identity, checked_dtype(np.result_type(a.dtype, identity) if dtype is None else dtype)
+    )[()]
 
     def job_for(values: np.ndarray) -> Job:
         def converting(total: Any, value: Any) -> Any:
@@ -104,7 +104,8 @@ def compile(
     operation: Callable[..., Any], /, *args: Any, target: str = "cpu", **kwargs: Any
 ) -> CompiledProgram:
     """Compile `operation(*args, **kwargs)` without running it. `operation` is a function of this module."""
-    token = _compiling.set((target, jobs := []))
+    jobs: list[Job] = []
+    token = _compiling.set((target, jobs))
     try:
         operation(*args, **kwargs)
     finally:

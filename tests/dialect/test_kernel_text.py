@@ -51,7 +51,9 @@ def test_a_kernel_read_back_compiles_to_the_same_code(load, name, machine):
     given = dict(zip(launch.kernel.arg_names, launch.args, strict=False)) | launch.kwargs
     loaded = load(original.asm["hipsr"])
 
-    again = loaded.compile(*(given[name] for name in loaded.arg_names), target=machine)
+    again = loaded.compile(
+        *(given[name] for name in loaded.arg_names), target=machine, num_warps=original.metadata.num_warps
+    )
 
     assert (again.binary, again.asm["hipsr"], again.outs) == (
         original.binary,

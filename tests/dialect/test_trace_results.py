@@ -126,6 +126,19 @@ def test_batched_products_broadcast_and_transpose():
     agree(lambda a, b: (np.exp(a) @ b.mT).mT, normal(2, 1, 9, 45), normal(3, 131, 45, seed=1), tolerance=1e-4)
 
 
+def test_functions_made_of_others():
+    x = np.float32([[0, 1, np.nan, 4], [np.inf, 0, 0, -2]])
+
+    agree(lambda x: np.count_nonzero(np.diff(np.nan_to_num(x, posinf=7)), 0) + np.linalg.norm(x[:1, :2]), x)
+
+
+def test_an_array_that_spans_more_than_two_gibibytes():
+    x = np.zeros((5, 1 << 29), np.uint8)[:, -3:]  # Only the pages that are written take memory.
+    x[:] = np.arange(15).reshape(5, 3)
+
+    agree(lambda x: x[::-1].sum(1), x)
+
+
 def test_arrays_with_no_elements():
     agree(lambda x, y: (x + 1, x.sum(0), x.T @ x, y.sum(1), y[1:]), normal(0, 3), normal(2, 0))
 

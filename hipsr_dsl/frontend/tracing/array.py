@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from hipsr_dsl.frontend.tracing.recorder import error, unsupported
 from hipsr_dsl.frontend.tracing.value import Value
 
-# NumPy's functions, and under `np.ufunc` all the ufuncs, as `functions.py` implements them.
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# NumPy's functions, and under `np.ufunc` all the ufuncs, as `functions` and `moves` implement them.
 IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 
 _METHODS = (
@@ -29,6 +31,14 @@ _OTHER_OPERATORS = {
     **{"gt": np.greater, "ge": np.greater_equal},
     **{"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert},
 }
+
+
+def implements(*functions: Any) -> Callable[[Function], Function]:
+    def register(implementation: Function) -> Function:
+        IMPLEMENTATIONS.update(dict.fromkeys(functions, implementation))
+        return implementation
+
+    return register
 
 
 class TracedArray:
@@ -101,7 +111,7 @@ class TracedArray:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if getattr(key, "dtype", None) == np.bool_ and key.shape == self.shape and not np.ndim(value):
-            value, key = np.where(key, np.full_like(self, value), self), ...  # type: ignore[call-overload]
+            value, key = np.where(key, np.full_like(self, value), self), ...
         if not all(
             part is ... or isinstance(part, slice) and part == slice(None)
             for part in (key if isinstance(key, tuple) else (key,))
@@ -118,7 +128,7 @@ class TracedArray:
         return (self[index] for index in range(len(self)))
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
-        return self // other, self % other  # type: ignore[operator]
+        return self // other, self % other
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         return IMPLEMENTATIONS[np.ufunc](ufunc, method, inputs, keywords)

@@ -61,7 +61,7 @@ class CallRecorder(Recorder):
         super().__init__(specialises)
         self.describe = describe
         self.arrays: dict[int, tuple[TracedArray, int]] = {}  # By id: an input, and its position.
-        self.captured: dict[int, TracedArray] = {}
+        self.captured: dict[int, tuple[TracedArray, Any]] = {}  # By id, with the object that has that id.
         self.written: dict[int, TracedArray] = {}  # By position.
         self.stale: dict[int, int] = {}  # The inputs that a write to another has changed.
         self.results: list[int] = []
@@ -74,7 +74,7 @@ class CallRecorder(Recorder):
 
     def capture(self, given: Any) -> TracedArray:
         if id(given) in self.captured:
-            return self.captured[id(given)]
+            return self.captured[id(given)][0]
         source = np.asarray(given) if isinstance(given, list | tuple) else given
         if (memory := self.describe("captured", source)) is None:
             return super().capture(given)
@@ -83,8 +83,8 @@ class CallRecorder(Recorder):
                 raise self._stale_error("an array from outside the function", position)
         if isinstance(source, np.ndarray) and source.nbytes <= _COPIED_BYTES:
             return self.receive("captured", self.describe("captured", source.copy()))  # type: ignore[arg-type]
-        self.captured[id(given)] = self.receive("captured", memory)
-        return self.captured[id(given)]
+        self.captured[id(given)] = self.receive("captured", memory), given
+        return self.captured[id(given)][0]
 
     def is_array(self, array: TracedArray) -> bool:
         return bool(array.shape) or id(array) in self.arrays

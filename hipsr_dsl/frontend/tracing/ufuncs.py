@@ -50,11 +50,18 @@ NAMES = frozenset(
         *("erf", "expit"),  # SciPy's.
     )
 )
-_REDUCTIONS = {
+_REDUCTIONS: dict[Any, Any] = {
     **{np.add: np.sum, np.multiply: np.prod, np.maximum: np.max, np.minimum: np.min},
     **{np.logical_and: np.all, np.logical_or: np.any},
 }
-_SMALL_POWERS = {2: "square", 3: "cube", 4: "fourth_power", 1: "copy", 0.5: "sqrt", -1: "reciprocal"}
+_SMALL_POWERS: dict[Any, str] = {
+    2: "square",
+    3: "cube",
+    4: "fourth_power",
+    1: "copy",
+    0.5: "sqrt",
+    -1: "reciprocal",
+}
 _WEAK = (int, float)
 
 Operand = Value | int | float | np.generic
@@ -68,7 +75,7 @@ def operands_of(inputs: Sequence[Any]) -> tuple[Recorder, list[Operand]]:
         if type(each) in _WEAK or isinstance(each, np.generic):
             operands.append(each)
         elif isinstance(each, int | float | complex):
-            operands.append(np.array(each)[()])
+            operands.append(np.array(each).flat[0])
         else:
             operands.append(found := (each if type(each) is TracedArray else recorder.capture(each)).value)
             if found.recorder is not recorder:
@@ -114,7 +121,7 @@ def deliver(result: Value, out: Any, casting: Any = "same_kind") -> TracedArray:
 
 @functools.cache
 def _loop_dtypes(ufunc: np.ufunc, given: tuple[Any, ...], wanted: Any, casting: Any) -> tuple[np.dtype, ...]:
-    signature = {} if wanted is None else {"signature": (None,) * ufunc.nin + (np.dtype(wanted),)}
+    signature: Any = {} if wanted is None else {"signature": (None,) * ufunc.nin + (np.dtype(wanted),)}
     return ufunc.resolve_dtypes((*given, None), casting=casting, **signature)
 
 
@@ -134,18 +141,18 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], keywords: di
         raise unsupported(f"np.{name} with `{next(iter(keywords), 'where')}`", "Leave that argument out.")
     recorder, operands = operands_of([*inputs, out] if type(out) is TracedArray else inputs)
     operands = operands[: len(inputs)]
-    given = tuple([type(each) if type(each) in _WEAK else each.dtype for each in operands])  # type: ignore[union-attr]
+    given: Any = tuple([type(each) if type(each) in _WEAK else each.dtype for each in operands])  # type: ignore[union-attr]
     *loop, result_dtype = map(value.checked_dtype, _loop_dtypes(ufunc, given, dtype, casting))
     result = _apply(name, recorder, operands, loop, result_dtype)
     if where is not True:
-        result = np.where(where, TracedArray(result), out).value
+        result = IMPLEMENTATIONS[np.where](where, TracedArray(result), out).value
     return deliver(result, out, casting)
 
 
 def _apply(
     name: str, recorder: Recorder, operands: list[Operand], loop: list[np.dtype], dtype: np.dtype
 ) -> Value:
-    last = operands[-1]
+    last: Any = operands[-1]
     if name == "power" and not isinstance(last, Value):
         if dtype.kind == "i" and last < 0:
             raise ValueError("Integers to negative integer powers are not allowed.")

@@ -154,7 +154,7 @@ def reduce(kind: str, x: Value, axis: int) -> Value:
     if kind.startswith("arg"):
         own = (tuple(range(rank)),)
         operands.append(_record("index", [x], dtype := INDEX_DTYPE, x.shape, x.static, own, axis))
-    shape, static = (sizes[:axis] + sizes[axis + 1 :] for sizes in (x.shape, x.static))
+    shape, static = x.shape[:axis] + x.shape[axis + 1 :], x.static[:axis] + x.static[axis + 1 :]
     return _record("reduce", operands, dtype, shape, static, (loops,) * len(operands), kind)
 
 

@@ -30,6 +30,7 @@ def kernel_text(
     """The kernel `name` of `kernels`. Parameters not among `arguments` follow from the op, or are None."""
     op = next(op for op in mlir.walk(module.operation) if op.name in sparse_ops.REGIONS)
     regions = {name: _inliner(op, name, result) for name in sparse_ops.REGIONS[op.name]}
+    sides: tuple[object, ...]
     if absent := regions.get("absent"):  # It is a merge with a matrix that stores every position.
         sides = regions["present"], None, absent
     elif op.name == sparse_ops.UNARY.name:

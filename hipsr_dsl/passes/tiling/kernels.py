@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hipsr_dsl import dtypes
-from hipsr_dsl.analysis.extents import Dimension, Extent, combine, loop_extent
+from hipsr_dsl.analysis.extents import Dimension, Extent, combine, loop_extent, product
 from hipsr_dsl.frontend.kernel import build_generated
 from hipsr_dsl.ir import mlir, types
 from hipsr_dsl.ir.structured import Structured
@@ -56,7 +56,7 @@ def split_compute(compute: mlir.ir.Operation, target: Target) -> list[Part]:
         for argument, operand in zip(body_of(compute).arguments, compute.operands, strict=True)
         if "tile.strided" in (facts := facts_of(operand))
     }
-    parts = []
+    parts: list[Part] = []
     for position in reversed(range(len(writers(compute)))):
         op = writers(compute)[position]
         if 0 not in op.result.type.shape:
@@ -88,15 +88,18 @@ def outline(compute: mlir.ir.Operation, parts: Sequence[Part], name: str, target
         )
         signature |= {f"{own}.{suffix}": ScalarSpec(integer) for suffix in numbers}
         sources += [position, *numbers.values()]
-    programs = [_count_programs(part) for part in parts]
+    programs = [product(_steps(part).values()) for part in parts]
+    firsts: list[Extent] = [0]
+    for count in programs:
+        firsts.append(combine("addi", firsts[-1], count))
 
     def build(given: Mapping[str, tensor]) -> None:
         values = dict(zip(sources, given.values(), strict=True))
         arguments = {
             position: _argument(position, operands[position], values) for position in range(1, len(operands))
         }
-        program, first = convert(program_id(0), integer), 0
-        for part, count in zip(parts, programs, strict=True):
+        program = convert(program_id(0), integer)
+        for part, count, first in zip(parts, programs, firsts, strict=False):
             tiles = Tiles(arguments, integer, functools.partial(reductions.reduce, part.schedule))
             own = subtract(program, tiles.number(first))
             write = functools.partial(_write_tile, tiles, part, own)
@@ -105,12 +108,9 @@ def outline(compute: mlir.ir.Operation, parts: Sequence[Part], name: str, target
             else:
                 is_mine = bitwise_and(compare("ge", own, 0), compare("lt", own, tiles.number(count)))
                 choose(is_mine, write, lambda: None)
-            first = combine("addi", first, count)
 
     text = print_module(build_generated(name, signature, target, build))
-    return Outlined(
-        name, text, signature, sources, functools.reduce(functools.partial(combine, "addi"), programs, 0)
-    )
+    return Outlined(name, text, signature, sources, firsts[-1])
 
 
 def _argument(position: int, operand: mlir.ir.Value, values: Mapping[Any, tensor]) -> Argument:
@@ -132,10 +132,6 @@ def _steps(part: Part) -> dict[int, Extent]:
             "divui", combine("addi", loop_extent(generic, loop), 0 if loop in part.whole else size - 1), size
         )
     return steps
-
-
-def _count_programs(part: Part) -> Extent:
-    return functools.reduce(functools.partial(combine, "muli"), _steps(part).values(), 1)
 
 
 def _write_tile(tiles: Tiles, part: Part, program: tensor) -> None:

@@ -87,7 +87,7 @@ class Tiles:
             return constant(extent, self.integer)
         if isinstance(extent, extents.Dimension):
             return self.arguments[extent.argument].sizes[extent.axis]
-        return self.once(extent, lambda: _ARITHMETIC[extent.op](*map(self.number, extent[1:])))  # type: ignore[arg-type]
+        return self.once(extent, lambda: _ARITHMETIC[extent.op](*map(self.number, extent[1:])))
 
     def lanes(self, start: tensor, axis: int, size: int, stop: Extent | None = None) -> Lanes:
         """With `stop`, those from there on are masked."""
@@ -161,8 +161,7 @@ class Tiles:
         strides, pointer = argument.strides, argument.value
         if strides is None:
             sizes = [extent_of(source, axis) for axis in range(len(indices))]
-            product = functools.partial(functools.reduce, functools.partial(combine, "muli"))
-            strides = [self.number(product(sizes[axis + 1 :], 1)) for axis in range(len(sizes))]
+            strides = [self.number(extents.product(sizes[axis + 1 :])) for axis in range(len(sizes))]
         assert isinstance(pointer, Pointer)
         for index, stride in zip(indices, strides, strict=True):
             pointer = advance(pointer, multiply(self.position(index), stride))
