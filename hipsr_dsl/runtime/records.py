@@ -93,7 +93,7 @@ def lines_of(record: Record) -> Iterator[str]:
             yield f"pid {record.program} idx ({position}) {label}{operand}{text}"
 
 
-def _text(number: np.generic, as_hex: bool) -> str:
+def _text(number: Any, as_hex: bool) -> str:
     if as_hex:
         return f"0x{number.tobytes()[::-1].hex()}"
     return str(int(number) if isinstance(number, np.bool_) else number)

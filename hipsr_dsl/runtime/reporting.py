@@ -43,8 +43,8 @@ class HostLog:
     on_host = True
 
     def __init__(self, library: ctypes.CDLL) -> None:
-        self._words = np.frombuffer(
-            (ctypes.c_int64 * log_format.LOG_WORDS).in_dll(library, "hipsr_log"), np.int64
+        self._words = np.ctypeslib.as_array(
+            (ctypes.c_int64 * log_format.LOG_WORDS).in_dll(library, "hipsr_log")
         )
         self.address = self._words.ctypes.data
 

@@ -51,9 +51,9 @@ class Checker:
         allowed = log.call(routines.check_bounds, site, table, offsets, mask, itemsize, extremes)
         allowed = bitwise_and(allowed, running)
         if parameter and access.verb != "load":
-            site = log.add_site(access.op, "race", verb=access.verb) if self.finds_races else None
+            race = log.add_site(access.op, "race", verb=access.verb) if self.finds_races else None
             log.call(
-                routines.note_write, site, table, offsets, mask, allowed, self.tags, access.verb == "atomic"
+                routines.note_write, race, table, offsets, mask, allowed, self.tags, access.verb == "atomic"
             )
         elif parameter and parameter.is_written and not parameter.holds("inout") and self.sees_every_write:
             site = log.add_site(access.op, "unwritten")

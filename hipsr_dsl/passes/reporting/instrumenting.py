@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 from hipsr_dsl import dtypes
@@ -58,7 +59,7 @@ class _Instrumenter:
 
     def _print(self, op: mlir.ir.Operation, running: tensor) -> tensor:
         names = op.attributes["dtypes"].value.split() if "dtypes" in op.attributes else []
-        elements = [dtypes.BY_NAME[name] for name in names] or [None] * len(op.operands)
+        elements = itertools.chain((dtypes.BY_NAME[name] for name in names), itertools.repeat(None))
         values = tuple(map(from_handle, op.operands, elements))
         is_step = "step" in op.attributes
         site = self.log.add_site(
