@@ -106,6 +106,11 @@ def _facts(node: Node, name: str) -> dict[str, mlir.ir.Attribute]:
 def _size(of: mlir.ir.Value, axis: int) -> Any:
     if not of.type.is_dynamic_dim(axis):
         return of.type.shape[axis]
+    # MLIR's split takes cubic time over a chain of `tensor.dim`, so a size goes back to where it was made.
+    if (op := mlir.defining_op(of)) and op.name == "linalg.generic":
+        return _size(op.operands[-1], axis)
+    if op and op.name == "tensor.empty":
+        return op.operands[types.dynamic_axes(of.type).index(axis)]
     return value_of("tensor.dim", [of, index_constant(axis)], mlir.ir.IndexType.get())
 
 
