@@ -40,8 +40,8 @@ def measure(stream, prompt_length, count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prompts", nargs="+", type=int, default=[16, 128, 900], help="their lengths")
-    parser.add_argument("--tokens", type=int, default=32, help="how many to decode after each")
-    parser.add_argument("--rounds", type=int, default=5, help="taken in turn; each side's best counts")
+    parser.add_argument("--tokens", type=int, default=16, help="how many to decode after each")
+    parser.add_argument("--rounds", type=int, default=3, help="taken in turn; each side's best counts")
     arguments = parser.parse_args()
 
     torch.set_num_threads(settings.thread_count())
