@@ -152,6 +152,9 @@ def main():
     with tempfile.TemporaryDirectory() as directory:
         os.environ.update(HIPSR_CACHE_DIR=directory, TRITON_CACHE_DIR=directory, TRITON_ALWAYS_COMPILE="1")
         for target in map(find_target, options.target):
+            compare(
+                kernels["vector_add"], GALLERY["vector_add"], target, options, directory
+            )  # Warms both up.
             for title, group in (("gallery", GALLERY), ("others", MORE)):
                 if rows := {
                     name: compare(kernels[name], arguments, target, options, directory)

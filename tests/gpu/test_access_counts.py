@@ -103,3 +103,20 @@ def test_updating_in_place_needs_no_barrier(gpu):
         double[(1,)](x, x.size, 1024)
     np.testing.assert_array_equal(x, 2 * np.arange(4096))
     assert counts.barriers == 0
+
+
+def test_an_unaligned_operand_follows_the_others_layout(gpu, rng):
+    @hipsr.kernel
+    def add(x, y, out):
+        i = tl.arange(0, 512)
+        tl.store(out + i, tl.load(x + i) + tl.load(y + i))
+
+    x, y, out = (
+        integers(rng, 513, dtype=np.float32)[1:],
+        integers(rng, 512, dtype=np.float32),
+        zeros(512, "f4"),
+    )
+    with hipsr.count_accesses() as counts:
+        add[(1,)](x, y, out, num_warps=2)
+    np.testing.assert_array_equal(out, x + y)
+    assert counts.lds_accesses == 0

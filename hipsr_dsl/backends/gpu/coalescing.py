@@ -95,14 +95,21 @@ class Coalescing:
             return False
         instructions, lines = self._cost(op, layout)
         best_instructions, best_lines = self._cost(op, self.best_layout(op))
-        return instructions <= best_instructions << is_matrix and lines <= 2 * best_lines << is_matrix
+        # A line that one wave uses whole is still in the cache for its next instruction.
+        is_reused = is_matrix or set(layout.waves).isdisjoint(self._in_line(op))
+        return instructions <= best_instructions << is_matrix and lines <= 2 * best_lines << is_reused
 
     def _cost(self, op: Op, layout: Layout) -> tuple[int, int]:
         """The instructions that a wave issues, and the cache lines that they touch in all."""
         instructions = layout.register_count >> len(self.vector_bits(op, layout))
-        if (axis := self.contiguous_axis(op)) is None:  # Guess that the last axis has the smallest stride.
-            in_line = axis_bits(layout.shape, len(layout.shape) - 1)
-        else:
-            in_line = axis_bits(layout.shape, axis)[: log2(self._facts[op.operands[1]].axes[axis].contiguity)]
-        in_line = in_line[: log2(_LINE_BYTES // accessed_value(op).type.itemsize)]
+        in_line = self._in_line(op)
         return instructions, instructions << sum(1 for bit in layout.lanes if bit and bit not in in_line)
+
+    def _in_line(self, op: Op) -> list[int]:
+        """The bits of the index that stay within a cache line."""
+        shape = op.operands[1].shape
+        if (axis := self.contiguous_axis(op)) is None:  # Guess that the last axis has the smallest stride.
+            bits = axis_bits(shape, len(shape) - 1)
+        else:
+            bits = axis_bits(shape, axis)[: log2(self._facts[op.operands[1]].axes[axis].contiguity)]
+        return bits[: log2(_LINE_BYTES // accessed_value(op).type.itemsize)]

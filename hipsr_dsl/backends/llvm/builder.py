@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -106,6 +107,7 @@ def i64(number: int) -> Value:
 TRUE, FALSE = constant("i1", 1), constant("i1", 0)
 
 
+@functools.lru_cache(maxsize=1024)
 def quoted(text: str) -> str:
     """`text` as an LLVM string or name, whatever characters it holds."""
     plain = (
