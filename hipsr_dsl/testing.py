@@ -37,8 +37,8 @@ def do_bench(
 ) -> Any:
     """The milliseconds that `fn` takes, from `rep` ms of calls after `warmup` ms of them.
 
-    The result is the `quantiles` if they are given, or else the "min", "max", "mean", "median" or "all" of the
-    times. The first call, which may compile, is never counted. Work queued on a GPU is waited for.
+    The result is the `quantiles` if they are given, or else the "min", "max", "mean", "median" or "all" of
+    the times. The first call, which may compile, is never counted. Work queued on a GPU is waited for.
     """
     if return_mode != "all" and return_mode not in _SUMMARIES:
         raise ValueError(f"`return_mode` must be one of {', '.join(_SUMMARIES)} or all, not {return_mode!r}")
@@ -110,7 +110,7 @@ class Report:
     def run(
         self, show_plots: bool = False, print_data: bool = False, save_path: str | Path = "", **kwargs: Any
     ) -> Any:
-        """Return each sweep's table, as a dict of columns. `save_path` is a folder for a chart and a CSV file."""
+        """Return each sweep's table, as a dict of columns. The folder `save_path` gets a chart and a CSV."""
         if isinstance(self.benchmarks, Benchmark):
             return self._sweep(self.benchmarks, show_plots, print_data, save_path, kwargs)
         return [self._sweep(each, show_plots, print_data, save_path, kwargs) for each in self.benchmarks]
