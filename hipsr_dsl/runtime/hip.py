@@ -33,7 +33,7 @@ class Hip(Driver):
         try:
             hip.hipRuntimeGetVersion()
         except RuntimeError as error:
-            reason = str(error).partition("': b")[2] or error
+            reason = str(error).partition("': b")[2][1:-1] or error
             raise DeviceError(
                 f"no HIP runtime: {reason}. Install ROCm, or set ROCM_PATH. {_SIMULATE}"
             ) from None

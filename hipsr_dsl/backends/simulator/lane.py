@@ -101,15 +101,20 @@ StandIn = Callable[..., Value | Word | None]
 AnyStandIn = TypeVar("AnyStandIn", bound=StandIn)
 
 
+def immediate(operand: Value) -> int:
+    assert operand.known is not None, "LLVM's verifier insists on a constant here"
+    return operand.known & 0xFFFFFFFF
+
+
 class Intrinsics:
     """A vendor's stand-ins. Each takes a `LaneCode`, the groups of its pattern, then the operands.
 
     An operand that the intrinsic requires to be a constant has its number in `known`.
     """
 
-    def __init__(self, prefix: str) -> None:
+    def __init__(self, prefix: str, included: Intrinsics | None = None) -> None:
         self.prefix = prefix
-        self._patterns: list[tuple[str, StandIn]] = []
+        self._patterns: list[tuple[str, StandIn]] = list(included._patterns) if included else []
 
     def define(self, pattern: str) -> Callable[[AnyStandIn], AnyStandIn]:
         def register(stand_in: AnyStandIn) -> AnyStandIn:
