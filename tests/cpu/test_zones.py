@@ -174,3 +174,18 @@ def test_tiles_inside_across_and_outside_their_masks():
         shift[(5, 5)](x, y, *x.shape, dy, dx)
         padded = np.pad(np.roll(x, -dx, 1), [(9, 9), (0, 0)], constant_values=-1)
         np.testing.assert_array_equal(y, padded[9 + dy : 9 + dy + 29])
+
+
+def test_a_sum_does_not_depend_on_where_a_streamed_output_lies():
+    @hipsr.kernel
+    def copy_and_sum(x, y, totals):
+        i = tl.program_id(0) * 4096 + tl.arange(0, 4096)
+        tl.store(y + i, tl.load(x + i))
+        tl.store(totals + tl.program_id(0), tl.sum(tl.load(x + i)))
+
+    x = np.random.default_rng(0).standard_normal(800 * 4096, np.float32)
+    memory, totals = np.empty(x.size + 4, np.float32), np.zeros((2, 800), np.float32)
+    copy_and_sum[(800,)](x, memory, totals[0])
+    copy_and_sum[(800,)](x, memory[4:], totals[1])
+    np.testing.assert_array_equal(totals[0], totals[1])
+    np.testing.assert_allclose(totals[0], x.reshape(800, -1).sum(1), atol=1e-3)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from hipsr_dsl.backends.cpu import avx512, storing
 from hipsr_dsl.backends.cpu.accumulators import reduce_in_loops
 from hipsr_dsl.backends.cpu.borrowing import borrow_left_operands
-from hipsr_dsl.backends.cpu.fusing import Schedule
+from hipsr_dsl.backends.cpu.fusing import Nest, Schedule
 from hipsr_dsl.backends.cpu.in_place import update_in_place
 from hipsr_dsl.backends.cpu.kernel import write_kernel
 from hipsr_dsl.backends.cpu.orienting import orient
@@ -41,6 +41,8 @@ _PLANNING = [
     borrow_left_operands,
     stage_operands,
 ]
+# LLVM's whole pipeline would double the time to compile such a kernel, and find nothing to improve.
+_ONE_LOOP_PASSES = ("sroa", "simplify_cfg", "aggressive_dce", "loop_rotate", "simplify_cfg")
 
 
 def generate(program: Program, target: CpuTarget, options: Options) -> Output:
@@ -49,9 +51,21 @@ def generate(program: Program, target: CpuTarget, options: Options) -> Output:
     schedule = Schedule(program)
     scratch = Scratch(program, schedule)
     machine = toolchain.cpu_machine(target)
-    module = toolchain.optimise(write_kernel(program, schedule, scratch, target, options), machine)
+    source = write_kernel(program, schedule, scratch, target, options)
+    if _is_one_loop(program, schedule):
+        module = toolchain.run_passes(source, machine, _ONE_LOOP_PASSES)
+    else:
+        module = toolchain.optimise(source, machine)
     text = str(module)
     return Output(toolchain.shared_object(module, machine), text, {"scratch_bytes": scratch.size_bytes})
+
+
+def _is_one_loop(program: Program, schedule: Schedule) -> bool:
+    steps = schedule.steps[program.body]
+    match [step for step in steps if isinstance(step, Nest) or step.blocks or step.name in ("dot", "turn")]:
+        case [Nest(shape=shape)]:
+            return len(shape) == 1
+    return False
 
 
 def binary(llvm_text: str, target: CpuTarget) -> bytes:

@@ -15,6 +15,7 @@ from hipsr_dsl.backends.cpu.frame import Frame, held_as
 from hipsr_dsl.backends.cpu.points import Element, beneath_views, inputs
 from hipsr_dsl.backends.cpu.prefetching import NextTile, fetch_shares
 from hipsr_dsl.backends.llvm import builder as llvm
+from hipsr_dsl.backends.llvm.elementwise import element_constant
 from hipsr_dsl.ir.program import Op
 
 _UNROLLED_PRODUCTS = 96  # Shared among a kernel's dots, down to the next figure.
@@ -80,12 +81,18 @@ class _MicroKernel:
             return Evaluator(frame, counters, len(corner) - 1, lanes, in_tile=in_tile)
 
         cells = [[cell(row, start) for start in range(0, columns, lanes)] for row in range(rows)]
-        totals = [[code.variable(each.vector(*inputs(self.op)[2])) for each in row] for row in cells]
+        # Summing apart from the addend keeps the rounding error of a long loop small.
+        zero = element_constant(self.op.result.type.element, 0, lanes)
+        totals = [[code.variable(zero) for _ in row] for row in cells]
         with code.count(code.sub(llvm.i64(1), self.iterations), 1) as age:
             slots = {tile: code.add(slot, age) for tile, slot in frame.slots.items()}
             self.accumulate(dataclasses.replace(frame, slots=slots), corner, totals)
         for each, total in zip(itertools.chain(*cells), itertools.chain(*totals), strict=True):
-            frame.write(self.op.result, list(each.counters.values()), total.get(), each.in_tile)
+            result, addend = total.get(), inputs(self.op)[2]
+            if addend[0].constant != 0:
+                opcode, flags = ("fadd", "contract") if llvm.is_float(zero.type) else ("add", "")
+                result = code.binary(opcode, result, each.vector(*addend), flags)
+            frame.write(self.op.result, list(each.counters.values()), result, each.in_tile)
 
     def accumulate(self, frame: Frame, corner: list[llvm.Value], totals: list[list[llvm.Variable]]) -> None:
         code, (*batch, top, first_column), zero = self.code, corner, llvm.i64(0)

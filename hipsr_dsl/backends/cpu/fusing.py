@@ -9,6 +9,7 @@ from hipsr_dsl.backends.cpu.points import Element, Point, inputs, is_lazy, reach
 from hipsr_dsl.ir.program import Block, Op, Program, Value
 
 _MAX_FUSED = 8  # Beyond this, accumulators and addresses no longer fit in registers.
+_SHORTEST_SHIFTED_BYTES = 2048
 
 
 @dataclass(eq=False)
@@ -61,6 +62,16 @@ class Nest:
     @property
     def arithmetic(self) -> int:
         return sum(value.type.is_float for value in self.values if value.op and value.op.is_elementwise)
+
+    @property
+    def starts_on_lines(self) -> bool:
+        """Whether its vectors may shift to suit a store's address. The lines at a row's ends gain nothing."""
+        stores = (op.operands[3].type for op in self.ops if op.name == "store")
+        return any(self.shape[self.axis] * tile.itemsize >= _SHORTEST_SHIFTED_BYTES for tile in stores)
+
+    @property
+    def reduces_rows(self) -> bool:
+        return any(op.name == "reduce" and op.attributes["axis"] == self.axis for op in self.ops)
 
     @property
     def may_be_skipped(self) -> bool:
@@ -134,6 +145,8 @@ class Schedule:
             return False
         if any(each.is_atomic or each.may_be_skipped for each in (nest, addition)):
             return False
+        if nest.starts_on_lines and addition.reduces_rows or addition.starts_on_lines and nest.reduces_rows:
+            return False  # A sum would then depend on an address.
         if any(
             self._aliasing.conflict(first, second) for first in nest.accesses for second in addition.accesses
         ):

@@ -123,7 +123,8 @@ class _RowLoops:
             continue_while(self.code.compare("sle", count, last))
             evaluate = self.row.full(count, self.wide)
             for tile in self.next_tiles:
-                tile.fetch_vector(self.code, evaluate.counters, self.wide)
+                with self.code.when(tile.is_needed):
+                    tile.fetch_vector(self.code, evaluate.counters, self.wide)
             self.emit_vector(evaluate, self.nest.ops, self.streams)
             self.counter.set(self.code.binary("add", count, self.wide, "nsw nuw"))
 
@@ -134,16 +135,20 @@ class _RowLoops:
             for op, reduction in self.reductions.items()
             if reduction.can_repeat and row.settles(*inputs(op)[0])
         ]
-        with code.when(code.compare("slt", start, row.stop)):
-            evaluate = row.dead(start, 1, llvm.TRUE)
-            for op in settled:
-                self.reductions[op].add_repeated(evaluate(*inputs(op)[0]), code.sub(row.stop, start))
+        if settled:
+            with code.when(code.compare("slt", start, row.stop)):
+                evaluate = row.dead(start, 1, llvm.TRUE)
+                for op in settled:
+                    self.reductions[op].add_repeated(evaluate(*inputs(op)[0]), code.sub(row.stop, start))
+        ops = [op for op in self.nest.ops if op not in settled and not row.is_idle_when_dead(op)]
+        if not ops:
+            return
         with code.loop() as continue_while:
             count = self.counter.get()
             continue_while(code.compare("slt", count, row.stop))
             lanes = self.lanes_at(count)
             evaluate = row.dead(count, self.narrow, self.in_tile(lanes))
-            self.emit_vector(evaluate, [op for op in self.nest.ops if op not in settled])
+            self.emit_vector(evaluate, ops)
             self.counter.set(code.add(count, lanes))
 
     def lanes_at(self, count: llvm.Value) -> llvm.Value:

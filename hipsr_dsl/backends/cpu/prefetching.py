@@ -24,6 +24,7 @@ from hipsr_dsl.backends.llvm.elementwise import llvm_element
 from hipsr_dsl.ir.program import Block, Op, Program, Type, Value
 
 _LARGEST_TILE_BYTES = 1 << 17  # A larger one would push the tiles in use out of the second-level cache.
+_CACHED_BYTES = 1 << 19  # A load that reads less in a whole launch probably finds it in that cache.
 _LARGEST_SHARE = 48  # Lines fetched in one go. More would only queue up.
 _ITERATIONS = -1  # An axis for the iterations that a deferred dot takes at once.
 _STORE_WEIGHT = 4  # How many arithmetic ops take as long as a store to memory.
@@ -120,9 +121,10 @@ class Prefetcher:
             if isinstance(step, Op) and "batch" in step.attributes:
                 steps[_ITERATIONS] = code.resize(code.sub(then.base, now.base), "i64")
                 extents = {_ITERATIONS: step.attributes["batch"], **extents}
-            tiles.append(
-                NextTile(start, Type(load.result.type.element), steps, extents, axis, is_needed(reader))
-            )
+            tile = load.result.type
+            is_far = code.compare("sge", frame.repeats, _CACHED_BYTES // (tile.size * tile.itemsize))
+            is_wanted = code.binary("and", is_far, is_needed(reader))
+            tiles.append(NextTile(start, Type(tile.element), steps, extents, axis, is_wanted))
         return tiles
 
     def _assign(self, block: Block, repetition: Repetition) -> None:

@@ -19,6 +19,7 @@ from hipsr_dsl.backends.cpu.points import (
     Point,
     beneath_views,
     conjuncts,
+    inputs,
     is_index_arithmetic,
     is_lazy,
     is_stored,
@@ -90,6 +91,9 @@ class Row:
         evaluator = self._evaluator(counter, lanes, self._false_when_dead, self._starts_always, in_tile)
         evaluator.recomputes = lambda copy, point: copy in self._own_copies or self.settles(copy, point)
         return evaluator
+
+    def is_idle_when_dead(self, op: Op) -> bool:
+        return op.name == "store" and beneath_views(inputs(op)[2]) in self._false_when_dead
 
     def settles(self, value: Value, point: Point) -> bool:
         """Whether an element is one number throughout the dead zone, computed from scalars alone."""

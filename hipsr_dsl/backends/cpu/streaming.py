@@ -17,7 +17,6 @@ from hipsr_dsl.targets import CpuTarget
 
 STREAMED_BYTES = 12 << 20  # The least that one store must write, over a whole launch.
 _SHORTEST_ROW_BYTES = 2 * CACHE_LINE
-_SHORTEST_PEELED_BYTES = 32 * CACHE_LINE  # The lines at the ends of a skewed row are read after all.
 
 
 def streamable_bases(program: Program, target: CpuTarget) -> set[Value]:
@@ -46,7 +45,7 @@ def plan_streams(row: Row, lanes: int) -> dict[Op, llvm.Value]:
             continue
         rows = code.mul(frame.repeats, tile.size // tile.shape[nest.axis])
         is_large = code.compare("sge", code.mul(code.mul(rows, row.full_stop), tile.itemsize), STREAMED_BYTES)
-        if not streams and tile.shape[nest.axis] * tile.itemsize >= _SHORTEST_PEELED_BYTES:
+        if not streams and nest.starts_on_lines:
             gap = code.binary("udiv", _bytes_to_next_line(row, start, tile.itemsize), tile.itemsize)
             row.full_start = code.add(row.full_start, code.select(is_large, gap, llvm.i64(0)))
         is_aligned = code.compare("eq", _bytes_to_next_line(row, start, tile.itemsize), 0)
