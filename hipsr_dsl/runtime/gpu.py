@@ -32,7 +32,7 @@ class Device(NamedTuple):
 def loaded_libraries(stem: str) -> list[str]:
     """The paths of this process's copies of a shared library."""
     maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
-    return sorted(set(re.findall(rf" (/.*/{stem}(?:-\w+)?\.so[.\d]*)$", maps, re.MULTILINE)))
+    return sorted(set(re.findall(rf" (/.*/{stem}(?:-\w+)?\.so[-.\w]*)$", maps, re.MULTILINE)))
 
 
 @functools.cache

@@ -44,7 +44,7 @@ class Hip(Driver):
                 f"this process has several HIP runtimes, which cannot share streams: {', '.join(loaded)}. "
                 "Import PyTorch before anything else uses HIP, or point ROCM_PATH at its copy"
             )
-        self.library = loaded[0]
+        self.library = loaded[0] if loaded else os.fsdecode(find("amdhip64"))
         return hip
 
     def version(self) -> str:

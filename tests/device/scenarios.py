@@ -191,10 +191,8 @@ def compiling_for_a_named_target_opens_no_runtime(vendor):
 
 @scenario("amd")
 def a_runtime_that_is_already_loaded_is_shared(vendor):
-    bundled = shutil.copy(
-        f"{os.environ['ROCM_PATH']}/lib/libamdhip64.so", os.path.abspath("libamdhip64.so.7")
-    )
-    ctypes.CDLL(bundled)
+    bundled = os.path.abspath("libamdhip64.so.6.3.42134-9a63ab0")  # Releases are named like this.
+    ctypes.CDLL(shutil.copy(f"{os.environ['ROCM_PATH']}/lib/libamdhip64.so", bundled))
     gpu = start(vendor)
     double(gpu.array([1, 2]), gpu.array([0, 0]))
     assert loaded_libraries("libamdhip64") == [bundled] and len(gpu.launches) == 1

@@ -51,7 +51,7 @@ def ship(tmp_path):
 
 def test_one_file_serves_several_targets(ship, target):
     bundle = ship(
-        *(scale.compile(*example(), BLOCK=16, target=each) for each in ("gfx1100", "cpu", "gfx942"))
+        *(scale.compile(*example(), BLOCK=16, target=each) for each in {"gfx1100", "cpu", "gfx942", target})
     )
     x, y, *rest = example()
     assert bundle.scale[(4,)](x, y, *rest, BLOCK=16).target == target
