@@ -136,6 +136,7 @@ def test_too_much_lds_names_the_need_the_limit_and_the_fix():
         (1 << 19, 1, "8192 elements in each thread"),
         (1 << 18, 1, "bytes in each thread"),
         (64, 32, "2048 threads"),
+        (64, 3, "not a power of two"),
     ],
 )
 def test_what_llvm_could_not_place_is_refused(size, num_warps, cause):

@@ -12,7 +12,7 @@ import pytest
 import hipsr_dsl as hipsr
 import hipsr_dsl.language as tl
 
-cases = pytest.mark.parametrize("case", range(int(os.environ.get("HIPSR_TEST_CASES", 2))))
+cases = pytest.mark.parametrize("case", range(int(os.environ.get("HIPSR_TEST_CASES", 3))))
 MOVABLE = [np.int8, np.float16, np.float32, np.int64, np.bool_]
 
 

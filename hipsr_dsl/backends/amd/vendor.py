@@ -135,7 +135,7 @@ class Amd(Vendor):
         return code.split(result, total.element)
 
     def close_step(self) -> None:
-        """WMMA's operands are large, and LLVM would fill every register with those of later steps."""
+        """A wave of 32 lanes has twice the elements, and LLVM would fill its registers with later steps."""
         if self.is_rdna:
             self._call("sched.barrier", "void", i32(0))
 

@@ -245,7 +245,11 @@ class Assignment:
         if op.name == "store":
             home = self._strongest(op.operands[3:]) or self._strongest(op.operands)
             fits = home and self.coalescing.tolerates(op, home.layout, home.strength == Strength.MATRIX)
-            return [home.layout if home and fits else self.coalescing.best_layout(op)]
+            if not (home and fits):
+                return [self.coalescing.best_layout(op)]
+            # Lanes that hold replicas would be idle, and can take the place of further instructions.
+            vector = self.coalescing.vector_bits(op, home.layout)
+            return [home.layout.dealt([bit for bit in home.layout.register_bits if bit not in vector])]
         if not op.results:
             return [self._group.spread(())]
         result = op.results[0]

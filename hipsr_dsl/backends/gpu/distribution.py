@@ -182,8 +182,7 @@ def _reduce(op: Op, operands: list[Value], layout: Layout, converter: Converter)
         others = [bit for bit in bits_in(parts[0].type.size - 1) if bit not in remaining]
         wanted = layout.mapped(shape, {1 << place: bit for place, bit in enumerate(others)})
         # Lanes that hold the same result are free to take one partial result each.
-        spread = iter([] if wanted.register_count <= 4 else remaining)
-        wanted = wanted._replace(lanes=tuple(bit or next(spread, 0) for bit in wanted.lanes))
+        wanted = wanted.dealt(remaining if wanted.register_count > 4 else [])
         parts = _fold(op, converter.convert([(part, wanted) for part in parts]), remaining, block)
     return [converter.reshape(part, layout) for part in parts]
 

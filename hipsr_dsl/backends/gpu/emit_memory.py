@@ -18,6 +18,7 @@ from hipsr_dsl.backends.llvm import builder as llvm
 from hipsr_dsl.backends.llvm.elementwise import element_constant, llvm_element
 from hipsr_dsl.ir.program import Op, Value
 
+_WORTHWHILE_STEP = 8  # This many elements give a wave enough independent work.
 _LOG = "@hipsr_log = protected addrspace(1) global [65536 x i64] zeroinitializer, align 16"
 
 
@@ -65,6 +66,8 @@ def emit_copy(emitter: Emitter, op: Op) -> None:
 def emit_store(emitter: Emitter, op: Op) -> None:
     tile = emitter.tiles[op.operands[3]]
     for registers, address in _accesses(emitter, op):
+        if registers[0] and tile.depth > 1 and len(registers) >= _WORTHWHILE_STEP and not emitter.has_dot:
+            emitter.vendor.close_step()
         emitter.vendor.store(address, emitter.code.join([tile[register] for register in registers]))
 
 

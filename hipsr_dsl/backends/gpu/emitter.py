@@ -19,6 +19,7 @@ class Emitter:
             item.value: item.spec for item in program.arguments if isinstance(item.spec, TensorSpec)
         }
         self.lds = vendor.declare_lds(lds_bytes) if lds_bytes else llvm.poison("ptr")
+        self.has_dot = any(op.name == "dot" for op in program.body.walk())
         self.thread = vendor.thread_id()
         self.zero = llvm.i32(0)  # In a crowded loop LLVM cannot tell, and so leaves what uses it in the loop.
         self._entry = self.code.scope

@@ -112,6 +112,11 @@ class Layout(NamedTuple):
         mask = self.register_mask
         return tuple(bits[: next((i for i, bit in enumerate(bits) if not bit & mask), len(bits))])
 
+    def dealt(self, bits: Iterable[int]) -> Layout:
+        """This layout, with the lane bits that only tell replicas apart setting `bits` instead."""
+        spare = iter(bits)
+        return self._replace(lanes=tuple(bit or next(spare, 0) for bit in self.lanes))
+
     def mapped(self, shape: Shape, bits: Mapping[int, int]) -> Layout:
         """This layout for a tile whose bits are renamed. Threads that set a bit left out become replicas."""
         lanes, waves = (tuple(bits.get(bit, 0) for bit in part) for part in (self.lanes, self.waves))

@@ -77,6 +77,8 @@ def relieve_loops(program: Program, registers: int, room: int) -> None:
     words = pressure(program) if loops else {}
     for loop in loops:
         loop.attributes = {**loop.attributes, "is_crowded": words[loop] + _TEMPORARIES > registers}
+    if not any(loop.attributes["is_crowded"] for loop in loops):
+        return
     for outer, fetch, loop, dot in list(_unchanging_operands(program.body)):
         buffer = cast(Buffer, fetch.operands[0])
         if words[loop] + _TEMPORARIES > registers and buffer.bytes <= room:

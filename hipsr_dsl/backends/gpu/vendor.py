@@ -13,7 +13,7 @@ from hipsr_dsl.backends.gpu.swizzle import Banks
 from hipsr_dsl.backends.gpu.tile import Sum
 from hipsr_dsl.backends.llvm.builder import TRUE, Module, Value, constant
 from hipsr_dsl.backends.llvm.elementwise import lower_elementwise
-from hipsr_dsl.errors import OutOfResources
+from hipsr_dsl.errors import CompileError, OutOfResources
 from hipsr_dsl.ir.program import Op, Program
 from hipsr_dsl.signature import Options, TensorSpec
 from hipsr_dsl.targets import GpuTarget
@@ -53,6 +53,11 @@ class Vendor(ABC):
     def __init__(self, target: GpuTarget, options: Options) -> None:
         self.target, self.options = target, options
         self.workgroup = Workgroup(log2(target.wave_size), log2(options.num_warps))
+        if options.num_warps.bit_count() != 1:
+            raise CompileError(
+                f"num_warps={options.num_warps} is not a power of two",
+                f"Use num_warps={1 << self.workgroup.wave_bits} or {2 << self.workgroup.wave_bits}.",
+            )
         if self.workgroup.threads > MAX_THREADS:
             raise OutOfResources(
                 f"num_warps={options.num_warps} needs {self.workgroup.threads} threads on {target.name}, "
@@ -109,7 +114,7 @@ class Vendor(ABC):
         """One matrix instruction, on each lane's elements."""
 
     def close_step(self) -> None:
-        """Called between a dot's steps along k, each of which reads new operands."""
+        """Called between parts of a dot or a store that would only take more registers if they overlapped."""
         return
 
     def read_matrices(self, row: Value, count: int, transposed: bool) -> Values:
