@@ -206,8 +206,8 @@ class CompiledProgram:
     @functools.cached_property
     def binary(self) -> bytes:
         """One code object that holds every kernel."""
-        if len(self.kernels) == 1:
-            return self.kernels[0].binary
+        if len(self.kernels) <= 1:
+            return b"".join(kernel.binary for kernel in self.kernels)
         with compilation.LOCK:
             from hipsr_dsl import compiler
 

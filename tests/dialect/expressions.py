@@ -5,13 +5,16 @@ Every value is a small whole number, so that sums are exact in any order and res
 
 import random
 import sys
+from unittest import mock
 
 import numpy as np
 
 import hipsr_dsl as hipsr
+from hipsr_dsl.passes.tiling import schedules
 
 SIZES = [1, 2, 3, 5, 8, 17, 33, 70, 130]
 DTYPES = ["float32", "float32", "float32", "float64", "int32", "int64", "int8", "uint8", "bool", "float16"]
+SMALL_TILES = schedules.Sizes(32, 16, 8, 4, (4, 8), (8, 16), (16, 16, 16))  # For odd seeds.
 LARGEST_SIZE = 40_000
 LARGEST_VALUE = 2000
 UNARY = [
@@ -135,7 +138,8 @@ def check(seed):
     }
     story = f"seed {seed}: {shapes}\n{function.source}"
     try:
-        actual = hipsr.trace(namespace["f"])(**function.arguments)
+        with mock.patch.dict(vars(schedules), {"_CPU": SMALL_TILES, "_GPU": SMALL_TILES} if seed % 2 else {}):
+            actual = hipsr.trace(namespace["f"])(**function.arguments)
     except Exception as error:
         raise AssertionError(story) from error
     with np.errstate(all="ignore"):

@@ -3,6 +3,7 @@ import itertools
 import numpy as np
 import pytest
 import scipy.sparse as sp
+import sparse_sets
 
 import hipsr_dsl as hipsr
 from hipsr_dsl import sparse
@@ -88,6 +89,14 @@ def test_rows_of_many_entries():
     at = a.indptr[a.indptr > 0][0] - 40
     a.indices[at] = a.indices[at + 1]
     assert (union(a, b).toarray() == a.toarray() + b.toarray()).all()
+
+
+def test_the_example_agrees_with_dense_arrays():
+    (roads, dense_roads), (rails, dense_rails) = sparse_sets.graph(0), sparse_sets.graph(1)
+    cheapest = np.minimum(dense_roads, dense_rails)
+    expected = {key: cheapest[key] for key in np.ndindex(cheapest.shape) if cheapest[key] < np.inf}
+
+    assert_holds(sparse_sets.cheapest_route(roads, rails), expected)
 
 
 def test_dtypes_follow_numpy():

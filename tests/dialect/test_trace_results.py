@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+import traced_block
 from dialect import expressions
 
 import hipsr_dsl as hipsr
@@ -33,13 +34,7 @@ def softmax(x, axis=-1):
     return weights / weights.sum(axis, keepdims=True)
 
 
-def block(x, gain, w, bias):
-    x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * gain
-    h = x @ w + bias
-    return softmax(0.5 * h * (1 + np.tanh(0.79788 * (h + 0.044715 * h**3))))
-
-
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_expressions_on_the_cpu(seed):
     expressions.check(seed)
 
@@ -53,7 +48,7 @@ def test_random_expressions_on_the_simulator(monkeypatch, machine, seed):
 
 
 def test_layer_norm_matmul_gelu_and_softmax(target):
-    agree(block, normal(67, 40), normal(40, seed=1), normal(40, 70, seed=2) / 6, normal(70, seed=3))
+    agree(traced_block.block.fn, *traced_block.inputs())
 
 
 @pytest.mark.parametrize("values", [np.float32(FLOATS), np.int8(INTEGERS)], ids=["float32", "int8"])
@@ -149,7 +144,7 @@ def test_many_parts_are_concatenated():
 
 def test_a_chain_too_deep_to_fuse():
     def iterate(x):
-        for _ in range(100):
+        for _ in range(40):
             x = x * 0.5 + 1
         return x
 

@@ -27,7 +27,7 @@ class Sizes(NamedTuple):
     product: tuple[int, int, int]
 
 
-_CPU = Sizes(8192, 2048, 16384, 1024, (32, 128), (64, 64), (128, 128, 32))
+_CPU = Sizes(8192, 2048, 16384, 1024, (32, 128), (64, 64), (128, 128, 64))
 _GPU = Sizes(2048, 1024, 8192, 1024, (16, 64), (32, 64), (64, 64, 32))
 _DYNAMIC_ROW = 256
 
@@ -63,6 +63,7 @@ def choose_schedule(
 
     if survey.product:
         *tile, depth = sizes.product
+        depth = max(_fit(each, depth) for each in survey.depths) if is_cpu else depth
         m, n = survey.product if None in survey.product else sorted(survey.product)  # type: ignore[type-var]
         tiled = tiles((m, 0, tile[0]), (n, 1, tile[1]))
         # To the CPU a mask is a trip count, and it reuses packed operands only if all programs share a loop.
@@ -130,11 +131,12 @@ class _Survey:
             self.visit(tensor.owner.operands[0], loops)
             return
         generic = Structured(tensor.owner.operation)
+        if role != "map":
+            self.depths.append(loop_extent(generic, len(loops)))
         if role == "product":
             self.product = loops[-2:]
         elif role == "reduce":
             self.rows |= {loop for loop in loops if loop is not None}
-            self.depths.append(loop_extent(generic, len(loops)))
         for position in read_inputs(generic):
             own = tuple(None if loop is None else (*loops, _REDUCED)[loop] for loop in generic.maps[position])
             self.visit(generic.inputs[position], own)
