@@ -71,7 +71,8 @@ def value_and_gradients(function, inputs):
     leaves = [each.clone().requires_grad_() for each in inputs]
     result = function(*(leaf.clone() for leaf in leaves))  # Some ops overwrite their inputs.
     value = result.detach().clone()
-    result.backward(torch.linspace(1, 2, result.numel()).reshape(result.shape).to(result.dtype))
+    upstream = torch.arange(1, result.numel() + 1).cos().bfloat16()  # The same numbers in either dtype.
+    result.backward(upstream.reshape(result.shape).to(result.dtype))
     return [value, *(leaf.grad for leaf in leaves)]
 
 
