@@ -4,6 +4,7 @@ HIPSR_NUM_THREADS=1 torchrun --standalone --local-addr 127.0.0.1 --nproc-per-nod
 """
 
 import copy
+import os
 
 import torch
 import torch.distributed as dist
@@ -105,7 +106,8 @@ def compare_gradients(network, x, y):
 
 
 def main():
-    dist.init_process_group("gloo")
+    alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    dist.init_process_group("gloo", **alone)
     rank, processes = dist.get_rank(), dist.get_world_size()
     if SAMPLES % processes:
         raise SystemExit(f"{processes} processes cannot share {SAMPLES} samples equally")
