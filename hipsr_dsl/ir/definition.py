@@ -20,7 +20,7 @@ class Group(NamedTuple):
 
     name: str
     constraint: Constraint
-    count: Literal["one", "optional", "many"] = "one"
+    arity: Literal["one", "optional", "many"] = "one"
     is_destination: bool = False
 
 
@@ -51,7 +51,7 @@ class OpDefinition:
 
     @property
     def is_segmented(self) -> bool:
-        return sum(group.count != "one" for group in self.operands) > 1
+        return sum(group.arity != "one" for group in self.operands) > 1
 
     @property
     def properties(self) -> set[str]:
@@ -70,7 +70,7 @@ class OpDefinition:
         """
         ir = mlir.ir
         groups = [
-            list(given) if group.count == "many" else [] if given is None else [given]
+            list(given) if group.arity == "many" else [] if given is None else [given]
             for group, given in zip(self.operands, operands, strict=True)
         ]
         for name, value in attributes.items():
@@ -83,8 +83,8 @@ class OpDefinition:
 
     def spans(self, total: int, segment_sizes: Sequence[int] = ()) -> dict[str, range]:
         """The positions of each group among `total` operands."""
-        rest = total - sum(group.count == "one" for group in self.operands)
-        sizes = segment_sizes or [1 if group.count == "one" else rest for group in self.operands]
+        rest = total - sum(group.arity == "one" for group in self.operands)
+        sizes = segment_sizes or [1 if group.arity == "one" else rest for group in self.operands]
         spans, start = {}, 0
         for group, size in zip(self.operands, sizes, strict=True):
             spans[group.name] = range(start, start + size)
@@ -120,11 +120,11 @@ class OpDefinition:
             raise op_error(op, f"requires {count}")
         if self.results is None and len(op.results):
             raise op_error(op, "requires zero results")
-        if self.results and self.results.count == "one" and len(op.results) != 1:
+        if self.results and self.results.arity == "one" and len(op.results) != 1:
             raise op_error(op, "requires one result")
         if len(op.successors):
             raise op_error(op, "requires 0 successors but found " + str(len(op.successors)))
-        found, fixed = len(op.operands), sum(group.count == "one" for group in self.operands)
+        found, fixed = len(op.operands), sum(group.arity == "one" for group in self.operands)
         if fixed == len(self.operands) and found != fixed:
             wanted = f"expected {fixed} operands, but found {found}" if fixed else "requires zero operands"
             raise op_error(op, wanted)
@@ -162,8 +162,8 @@ class OpDefinition:
 
     def _check_types(self, op: mlir.ir.Operation) -> None:
         for group, span in zip(self.operands, self.positions(op).values(), strict=True):
-            if group.count != "many" and not (group.count == "one") <= len(span) <= 1:
-                allowed = "1" if group.count == "one" else "0 or 1"
+            if group.arity != "many" and not (group.arity == "one") <= len(span) <= 1:
+                allowed = "1" if group.arity == "one" else "0 or 1"
                 raise op_error(
                     op,
                     f"operand group starting at #{span.start} requires {allowed} element, "
@@ -178,5 +178,5 @@ class OpDefinition:
 
 def _check_type(op: mlir.ir.Operation, subject: str, group: Group, type: mlir.ir.Type) -> None:
     if not group.constraint.accepts(type):
-        description = "variadic of " * (group.count == "many") + group.constraint.description
+        description = "variadic of " * (group.arity == "many") + group.constraint.description
         raise op_error(op, f"{subject} must be {description}, but got '{type}'")

@@ -5,12 +5,14 @@ from __future__ import annotations
 from hipsr_dsl import dtypes
 from hipsr_dsl.ir import mlir, ops, types
 from hipsr_dsl.ir.diagnostics import error
-from hipsr_dsl.ir.editing import ops_in
+from hipsr_dsl.ir.editing import ops_in, users_of
 from hipsr_dsl.ir.program_reader import find_kernel
 from hipsr_dsl.ir.traits import body_of
 from hipsr_dsl.signature import DIVISOR, Signature
 
 _DIVISIONS = ("arith.divsi", "arith.divui", "arith.remsi", "arith.remui")
+_ELEMENTS = {"index", *(each.mlir_name for each in dtypes.BY_NAME.values())}
+_WRITES = ("memref.store", "vector.scatter", "tile.atomic")
 _FACTS = ("aligned", "large", "reversed", "overlaps", "divisible", "nonzero")
 
 
@@ -35,6 +37,23 @@ def complete_interface(module: mlir.ir.Module) -> None:
     if len({own["tile.name"].value for own in facts[1:]}) < len(facts) - 1:
         raise error(function, "two arguments of the kernel have the same tile.name")
     _set_facts(function, facts)
+    _check_body(compute)
+
+
+def _check_body(compute: mlir.ir.Operation) -> None:
+    """What the front end never builds, and back ends therefore do not look for."""
+    context, *arguments = body_of(compute).arguments
+    for user in users_of(context):
+        raise error(user, "the body of a tile kernel cannot use the context")
+    for argument in arguments[: len(ops.COMPUTE.group(compute, "inputs"))]:
+        for user in users_of(argument):
+            if user.name.startswith(_WRITES):
+                raise error(user, "this writes to one of the compute's ins, so list that among the outs")
+    for op in mlir.walk(compute):
+        for type in (result.type for result in op.results):
+            is_tile = isinstance(type, mlir.ir.VectorType) and type.rank and not type.scalable
+            if str(type.element_type if is_tile or types.is_memref(type) else type) not in _ELEMENTS:
+                raise error(op, f"'{type}' cannot be part of a tile kernel")
 
 
 def _complete_argument(argument: mlir.ir.Value, facts: dict[str, mlir.ir.Attribute], is_out: bool) -> str:

@@ -74,7 +74,7 @@ class _Inspection:
                     return False
                 if name in ("LOAD_GLOBAL", "LOAD_NAME"):
                     value = self.guards.read(function.__globals__, argument)
-                    value = self.guards.read(function.__builtins__, argument) if value is MISSING else value
+                    value = self.guards.read(vars(builtins), argument) if value is MISSING else value
                 elif name.startswith("LOAD") and name.endswith("DEREF") and argument in cells:
                     value = self.read_cell(cells[argument])
                 else:

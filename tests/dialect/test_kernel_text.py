@@ -119,6 +119,9 @@ def test_a_name_in_the_text_stays_text(load):
         ("%y: !v)", "%y: !v, %z: !v)", "passes each argument to its compute once", 3),
         ("%y: !v)", '%y: !v {tile.dtype = "int32"})', "its tile.dtype must be 'fp32'", 2),
         ("  return", "  %k = arith.constant 1 : i32\n  return", "holds one hipsr.compute", 10),
+        ("%b, %to[", "%b, %from[", "writes to one of the compute's ins", 8),
+        ("%b = ", "%w = arith.extf %a : f32 to f128\n%b = ", "'f128' cannot be part of a tile kernel", 7),
+        ("%b = ", '"x.y"(%c) : (!hipsr.context) -> ()\n%b = ', "cannot use the context", 7),
         ("gpu.block_id x", "gpu.thread_id x", "cannot be part of a tile kernel", 5),
     ],
 )

@@ -110,7 +110,7 @@ class _CustomOp:
             match element.kind:
                 case "literal":
                     scanner.expect(element.text)
-                case "values" if scanner.sees("%") or self.groups[element.text].count != "many":
+                case "values" if scanner.sees("%") or self.groups[element.text].arity != "many":
                     self.values[element.text] = self.read_list(element.text, self.read_value)
                 case "types":
                     self.types[element.text] = self.read_list(element.text, scanner.type)
@@ -128,7 +128,7 @@ class _CustomOp:
 
     def read_list(self, name: str, read_item: Callable[[], Item]) -> list[Item]:
         items = [read_item()]
-        while self.groups[name].count == "many" and self.scanner.accept(","):
+        while self.groups[name].arity == "many" and self.scanner.accept(","):
             items.append(read_item())
         return items
 
