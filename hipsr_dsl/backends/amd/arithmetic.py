@@ -7,13 +7,14 @@ from collections.abc import Sequence
 
 from hipsr_dsl.backends.amd.conversions import clamped, convert, converts_in_pairs
 from hipsr_dsl.backends.gpu.code import Code
-from hipsr_dsl.backends.gpu.layout import constant_bits
+from hipsr_dsl.backends.gpu.layout import VIEWS, constant_bits
 from hipsr_dsl.backends.gpu.placed import facts_of, layout_of
 from hipsr_dsl.backends.llvm.builder import Value, constant, i32
 from hipsr_dsl.ir.program import Op, Program
 
 NATIVE_MATH = {(f"math.{name}", "f32") for name in ("exp", "exp2", "log2", "rsqrt")}
 _PACKED = frozenset({"arith.addf", "arith.subf", "arith.mulf", "math.fma", "math.exp"})
+_FUSING = frozenset({"arith.addf", "arith.subf", "arith.truncf", "fold"})  # With a product before them.
 _SMALLEST_NORMAL, _LARGEST = 2.0**-126, 2.0**128 - 2.0**104
 _EXPONENT = 0x7F800000
 
@@ -26,6 +27,7 @@ class Arithmetic:
             op.name == "dot" and op.operands[0].type.bits <= 16 for op in program.body.walk()
         )
         self._by_reciprocal = _divisions_by_reciprocal(program)
+        self._fused = {value for op in program.body.walk() if op.name in _FUSING for value in op.operands}
 
     def works_in_pairs(self, op: Op) -> bool:
         if op.name in ("arith.truncf", "arith.extf"):
@@ -50,8 +52,8 @@ class Arithmetic:
                 return self._divide(*operands)
             case "arith.truncf" if (x.type, op.result.type.element) == ("float", "f16"):
                 return self._to_half(op, x)
-            case "arith.addf" | "arith.subf" if x.type == "float" and self._family.startswith("rdna"):
-                return self._add_mixed(op, *operands)
+            case "arith.addf" | "arith.subf" | "arith.mulf" if self._family.startswith("rdna"):
+                return self._mixed(op, *operands)
         return convert(code, op, x, self._family)
 
     def _instruction(self, name: str, x: Value) -> Value:
@@ -62,26 +64,28 @@ class Arithmetic:
     def _times(self, x: Value, factor: Value | float) -> Value:
         return self._code.binary("fmul", x, factor if isinstance(factor, Value) else constant(x.type, factor))
 
-    def _add_mixed(self, op: Op, x: Value, y: Value) -> Value | None:
-        """A multiply-add can widen its float16 operands, and an add cannot."""
+    def _mixed(self, op: Op, x: Value, y: Value) -> Value | None:
+        """A multiply-add can widen its float16 operands, which an add or a multiply cannot."""
         code = self._code
+        if x.type != "float" or all(code.before_extension(operand) == operand for operand in (x, y)):
+            return None
+        if op.name == "arith.mulf":
+            return None if op.result in self._fused else code.intrinsic("fma", x, y, self._hidden(-0.0))
         if any(operand.op and operand.op.name == "arith.mulf" for operand in op.operands):
             return None
-        if all(code.before_extension(operand) == operand for operand in (x, y)):
-            return None
-        return code.intrinsic("fma", code.negate(y) if op.name == "arith.subf" else y, self._one(), x)
+        return code.intrinsic("fma", code.negate(y) if op.name == "arith.subf" else y, self._hidden(1.0), x)
 
     def _to_half(self, op: Op, x: Value) -> Value | None:
         """A multiply-add can round into either half of a register, and so needs no packing after it."""
         is_fused = self._family == "rdna4" and _is_multiply_add(op.operands[0].op)
         if self._family == "rdna3" or is_fused or not op.result.shape:
             return None
-        product = self._code.intrinsic("fma", x, self._one(), constant("float", -0.0))
+        product = self._code.intrinsic("fma", x, self._hidden(1.0), constant("float", -0.0))
         return self._code.cast("fptrunc", product, "half")
 
-    def _one(self) -> Value:
-        """Hidden from LLVM, which would simplify a product with it."""
-        return self._code.call("llvm.amdgcn.readfirstlane.f32", "float", constant("float", 1.0))
+    def _hidden(self, number: float) -> Value:
+        """A constant that LLVM cannot simplify a multiply-add with."""
+        return self._code.call("llvm.amdgcn.readfirstlane.f32", "float", constant("float", number))
 
     def _exp(self, x: Value) -> Value:
         """exp(x / 2) squared, which is right for subnormal results, times what rounding x log2(e) lost."""
@@ -130,6 +134,8 @@ class Arithmetic:
 
 
 def _is_multiply_add(op: Op | None) -> bool:
+    while op and (op.name in VIEWS or op.name == "arith.select"):
+        op = op.operands[op.name == "arith.select"].op
     if op and op.name in ("arith.addf", "arith.subf"):
         return any(side.op and side.op.name in ("arith.mulf", "arith.extf") for side in op.operands)
     return bool(op and op.name in ("arith.mulf", "arith.divf", "math.fma"))

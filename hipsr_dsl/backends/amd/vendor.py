@@ -137,7 +137,10 @@ class Amd(Vendor):
     def close_step(self) -> None:
         """A wave of 32 lanes has twice the elements, and LLVM would fill its registers with later steps."""
         if self.is_rdna:
-            self._call("sched.barrier", "void", i32(0))
+            self.close_region()
+
+    def close_region(self) -> None:
+        self._call("sched.barrier", "void", i32(0))
 
     def _operand_type(self, instruction: MatrixInstruction, elements: Values) -> str:
         element, count = elements[0].type, len(elements)

@@ -19,6 +19,7 @@ from hipsr_dsl.backends.llvm.elementwise import element_constant, llvm_element
 from hipsr_dsl.ir.program import Op, Value
 
 _WORTHWHILE_STEP = 8  # This many elements give a wave enough independent work.
+_LONGEST_BURST = 64  # No more accesses can be in flight, and scheduling takes quadratic time.
 _LOG = "@hipsr_log = protected addrspace(1) global [65536 x i64] zeroinitializer, align 16"
 
 
@@ -119,7 +120,9 @@ def _accesses(emitter: Emitter, op: Op, skipped: int = 0) -> Iterator[tuple[list
     for condition in uniform:
         uniform_mask = code.binary("and", uniform_mask, emitter.scalar(condition))
     may_write = emitter.thread_has(layout.replica_mask if op.name != "load" else 0, 0)
-    for first in layout.registers(without=sum(vector) | skipped):
+    for count, first in enumerate(layout.registers(without=sum(vector) | skipped)):
+        if count and count % _LONGEST_BURST == 0:
+            emitter.vendor.close_region()
         active = code.binary("and", may_write, emitter.tiles[varying][first] if varying else llvm.TRUE)
         yield (
             [first | register for register in span(vector)],

@@ -113,6 +113,10 @@ class Vendor(ABC):
     def multiply(self, instruction: MatrixInstruction, a: Values, b: Values, c: Values) -> Values:
         """One matrix instruction, on each lane's elements."""
 
+    def close_region(self) -> None:
+        """Let no instruction be scheduled across this point."""
+        return
+
     def close_step(self) -> None:
         """Called between parts of a dot or a store that would only take more registers if they overlapped."""
         return
