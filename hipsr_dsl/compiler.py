@@ -43,6 +43,7 @@ def interface_of(text: str, file: str) -> tuple[str, dict[str, TensorSpec | Scal
     with mlir.new_context(), mlir.ir.Location.unknown():
         module = parse_module(text, file)
         complete_interface(module)
+        insert_reports(module, host_cpu(), Options().checked)  # The reader takes no prints or assertions.
         program = read_program(module)
     return program.name, {argument.name: argument.spec for argument in program.arguments}
 

@@ -81,6 +81,19 @@ def test_arguments_that_the_body_cannot_take_are_refused(load):
         loaded[(3,)](x.view(np.uint32), y, 95, 16)
 
 
+def test_a_loaded_kernel_prints_and_takes_the_items_of_a_tuple(load, capfd):
+    @hipsr.kernel
+    def report(pair):
+        tl.device_print("first", tl.load(pair[0]))
+        tl.atomic_add(pair[1], 5)
+
+    x, y = integers()
+    load(report.compile((x, y)).asm["hipsr"])[(1,)](pair_0=x[4:], pair_1=y)
+
+    assert y[0] == 4
+    assert "28" in capfd.readouterr().out
+
+
 def test_locations_are_given_on_request_and_read_back(load):
     arguments = *integers(), 95, 3
     compiled = divide.compile(*arguments, 32)
