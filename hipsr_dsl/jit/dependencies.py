@@ -6,29 +6,39 @@ is written into the cache key, and every place that it was read from is guarded.
 
 from __future__ import annotations
 
-import ast
+import contextlib
 import dataclasses
 import enum
 import functools
+import importlib
 import operator
 import os
 import sys
 import types
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from hipsr_dsl import settings
 from hipsr_dsl.cache.keys import digest
 from hipsr_dsl.dtypes import dtype
 from hipsr_dsl.jit.guards import MISSING, Guards
+from hipsr_dsl.jit.references import code_objects, identifiers, imports_of, summary
+from hipsr_dsl.runtime.tensors import is_torch_tensor
 from hipsr_dsl.source import DeviceFunction
 
 _OWN_PACKAGES = ("hipsr_dsl", "triton")  # The compiler's identity covers these.
 _OPAQUE_PACKAGES = frozenset({*_OWN_PACKAGES, "numpy", "torch", "ml_dtypes", *sys.stdlib_module_names})
 _PRIMITIVES = (type(None), bool, int, float, complex, str, bytes, range, type(...))
+_CONTAINERS = (tuple, list, dict, set, frozenset)
 _LONGEST_TEXT = 120
+_MOST_COMPUTED_STEPS = 4  # A property such as `parent` or `T` may make new objects without end.
 _THIS_PROCESS = os.urandom(8).hex()
+
+
+class _BareRecord(NamedTuple):
+    """It has the members that every named tuple has."""
 
 
 class Dependencies:
@@ -51,38 +61,65 @@ class Dependencies:
     def finish(self) -> None:
         """An object that is passed around may have any attribute read that the reached code mentions."""
         tried: set[tuple[str, str]] = set()
+        computed_steps: dict[str, int] = {}
         while pending := [
             (label, owner, name)
             for label, owner in self._passed_around
             for name in sorted(self._attribute_names)
-            if (label, name) not in tried
+            if (label, name) not in tried and computed_steps.get(label, 0) < _MOST_COMPUTED_STEPS
         ]:
             for label, owner, name in pending:
                 tried.add((label, name))
-                if _attribute(owner, name) is not MISSING:
-                    self.add(f"attribute {label}.{name}", self._read_attribute(owner, name))
+                if (value := _attribute(owner, name)) is not MISSING:
+                    known = len(self._passed_around)
+                    self.add(f"attribute {label}.{name}", again := self._read_attribute(owner, name))
+                    steps = computed_steps.get(label, 0) + (again is not value)
+                    computed_steps |= {reached: steps for reached, _ in self._passed_around[known:]}
 
     # Functions
 
     def _add_device_function(self, label: str, suffix: str, function: DeviceFunction) -> None:
         self.functions.append(function)
-        text, chains, attribute_names = _summary(function.tree, function.fn.__code__)
+        text, chains, attribute_names = summary(function.tree, function.fn.__code__)
         self.key[label] = text
         self._attribute_names |= attribute_names
         self._add_references(function.fn, chains, suffix)
+        if suffix:  # A launch's defaults are among its arguments.
+            self._watch_defaults(function.fn)
 
     def _add_python_function(self, label: str, fn: types.FunctionType) -> None:
         """A function that runs at compile time. It may have no source, so its bytecode stands for it."""
-        codes = list(_code_objects(fn.__code__))
+        codes = list(code_objects(fn.__code__))
         constants = [
             [item for item in code.co_consts if not isinstance(item, types.CodeType)] for code in codes
         ]
         shape = [(code.co_code, code.co_names, code.co_varnames, code.co_freevars) for code in codes]
         self.key[f"function {label}"] = digest(repr(shape) + self._describe(constants))
         names = {name for code in codes for name in code.co_names}
-        self._attribute_names |= names | _identifiers(item for items in constants for item in items)
+        self._attribute_names |= names | identifiers(item for items in constants for item in items)
         roots = [name for name in sorted(names) if name in fn.__globals__] + list(fn.__code__.co_freevars)
         self._add_references(fn, [(root,) for root in roots], f" in {label}")
+        self._watch_defaults(fn)
+        self.guards.watch(lambda: fn.__code__)  # A notebook's `autoreload` replaces it.
+        if not names.isdisjoint(("environ", "getenv")):
+            self._add_environment()
+        for name in imports_of(fn):
+            if _package(name) not in _OPAQUE_PACKAGES:
+                with contextlib.suppress(Exception):  # It is no module, or the compiler will report it.
+                    self.add(f"module {name}", importlib.import_module(name))
+
+    def _watch_defaults(self, fn: Any) -> None:
+        if fn.__defaults__:
+            self.guards.watch(lambda: fn.__defaults__)
+        for name in fn.__kwdefaults__ or ():
+            self.guards.read(fn.__kwdefaults__, name)
+
+    def _add_environment(self) -> str:
+        """All of it, as a name may be computed. Entries hold only a digest, as it may have secrets."""
+        snapshot = dict(settings.ENVIRONMENT)
+        self.guards.checks.append(lambda: snapshot == settings.ENVIRONMENT)
+        self.key["the environment"] = digest(repr(sorted(snapshot.items())))
+        return "os.environ"
 
     def _add_references(self, fn: Any, chains: Iterable[tuple[str, ...]], suffix: str) -> None:
         for root, *attributes in chains:
@@ -116,18 +153,23 @@ class Dependencies:
             return hex(value)
         if type(value) in _PRIMITIVES or isinstance(value, np.generic):
             return repr(value)
-        if isinstance(value, tuple):
-            return _kind(value) + self._list("(", value, ")")
         if id(value) in self._labels:
             return self._labels[id(value)][0]
-        if isinstance(value, list | dict | set | frozenset):
-            return self._describe_container(value)
+        if value is os.environ:
+            return self._add_environment()
+        if isinstance(value, _CONTAINERS):
+            text = self._describe_container(value)
+            return f"{self._pass_around(value, _kind(value))} {text}" if _is_extended(value) else text
+        if isinstance(value, types.BuiltinMethodType | types.MethodWrapperType) and _is_bound(value):
+            return self._list(f"{value.__name__} of (", [value.__self__], ")")
         if isinstance(value, types.MethodType):
             return self._list("method(", (value.__func__, value.__self__), ")")
         if isinstance(value, functools.partial):
             return self._list("partial(", (value.func, value.args, value.keywords), ")")
         if isinstance(value, np.ndarray):
             return self.guards.watch(lambda: f"{value.dtype}{value.shape} {digest(value.tobytes())}")
+        if is_torch_tensor(value):
+            return self.guards.watch(functools.partial(_tensor_text, value))
         if isinstance(value, DeviceFunction | types.FunctionType):
             return self._describe_function(value)
         return self._describe_object(value)
@@ -136,6 +178,9 @@ class Dependencies:
         return opening + ", ".join(map(self._describe, items)) + closing
 
     def _describe_container(self, container: Any) -> str:
+        if isinstance(container, tuple):
+            return _kind(container) + self._list("(", container, ")")
+
         def items() -> list[object]:
             return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
@@ -188,11 +233,14 @@ class Dependencies:
         """A dtype, a `constexpr`, a builtin of the language, or a wrapper around a function."""
         for name in ("fn", "value"):
             if (inner := _attribute(value, name)) is not MISSING:
+                if name in getattr(value, "__dict__", ()):
+                    self.guards.read(vars(value), name)
                 return self._list(f"{type(value).__name__}(", [inner], ")")
         return self._opaque_text(value)
 
     def _opaque_text(self, value: object) -> str:
-        text = repr(value)
+        is_mutable = isinstance(value, Collection) and not isinstance(value, _PRIMITIVES)
+        text = self.guards.watch(lambda: repr(value)) if is_mutable else repr(value)
         return f"{text} {_THIS_PROCESS}" if " at 0x" in text or "..." in text else text
 
     def _pass_around(self, value: Any, name: str) -> str:
@@ -237,9 +285,28 @@ def _attribute_matters(value: object, name: str) -> bool:
         member = vars(value).get(name, value)  # Libraries sometimes add functions of their own to `tl`.
         home = member.__name__ if isinstance(member, types.ModuleType) else getattr(member, "__module__", "")
         return _package(home) not in _OWN_PACKAGES
-    if isinstance(value, (*_PRIMITIVES, tuple, list, dict, set, frozenset)):
+    if isinstance(value, (*_PRIMITIVES, *_CONTAINERS)):
         return hasattr(value, "__dict__")
     return _package(type(value).__module__) not in _OWN_PACKAGES
+
+
+def _is_extended(container: object) -> bool:
+    """Whether its class gives it more than its items: a property, a method, an attribute."""
+    usual = {*vars(_BareRecord), "__annotations__", *getattr(container, "_fields", ())}
+    return any(
+        _package(base.__module__) not in _OPAQUE_PACKAGES and not usual.issuperset(vars(base))
+        for base in type(container).__mro__
+    )
+
+
+def _is_bound(method: Any) -> bool:
+    return not isinstance(method.__self__, types.ModuleType | type | None)
+
+
+def _tensor_text(tensor: Any) -> str:
+    """Its `repr` is rounded. Only a host tensor's elements are read, as a GPU would have to be waited for."""
+    elements = digest(repr(tensor.tolist())) if tensor.is_cpu else f"{id(tensor)} {_THIS_PROCESS}"
+    return f"{tensor.dtype}{tuple(tensor.shape)} {elements}"
 
 
 def _kind(container: object) -> str:
@@ -263,60 +330,3 @@ def _contents(cell: types.CellType) -> Any:
         return cell.cell_contents
     except ValueError:
         return MISSING
-
-
-def _identifiers(constants: Iterable[object]) -> set[str]:
-    """Strings that `getattr` may be given."""
-    return {item for item in constants if isinstance(item, str) and item.isidentifier()}
-
-
-def _code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _code_objects(constant)
-
-
-@functools.lru_cache(maxsize=1024)
-def _summary(tree: ast.FunctionDef, code: types.CodeType) -> tuple[str, list[tuple[str, ...]], set[str]]:
-    """A digest blind to comments and layout; the outer names read, as `a.b.c`; the attributes named."""
-    annotations = [node.annotation for node in ast.walk(tree.args) if isinstance(node, ast.arg)]
-    nodes = [node for root in (*tree.body, *filter(None, annotations)) for node in ast.walk(root)]
-    assigned = {
-        node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)
-    }
-    # The variable of a comprehension may share its name with a global that is read elsewhere.
-    in_comprehensions = {
-        name.id
-        for node in nodes
-        if isinstance(node, ast.comprehension)
-        for name in ast.walk(node.target)
-        if isinstance(name, ast.Name)
-    }
-    local = {*code.co_varnames, *code.co_cellvars, *assigned} - (in_comprehensions & set(code.co_names))
-    inner = {node.value for node in nodes if isinstance(node, ast.Attribute)}
-    chains = {
-        chain for node in nodes if node not in inner and (chain := _chain(node)) and chain[0] not in local
-    }
-    attribute_names = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-    attribute_names |= _identifiers(node.value for node in nodes if isinstance(node, ast.Constant))
-    # Breadth first, with the length of each list, this fixes the tree without recursing on its depth.
-    outline = [
-        (type(node).__name__, [_outline(field) for _, field in ast.iter_fields(node)])
-        for node in (*ast.walk(tree.args), *nodes)
-    ]
-    return digest(repr((len(tree.body), outline))), sorted(chains), attribute_names
-
-
-def _outline(field: object) -> object:
-    if isinstance(field, list):
-        return [_outline(item) for item in field]
-    return "." if isinstance(field, ast.AST) else repr(field)
-
-
-def _chain(node: ast.AST) -> tuple[str, ...]:
-    names: list[str] = []
-    while isinstance(node, ast.Attribute):
-        names.insert(0, node.attr)
-        node = node.value
-    return (node.id, *names) if isinstance(node, ast.Name) else ()
