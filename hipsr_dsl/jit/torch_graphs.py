@@ -36,6 +36,7 @@ class _Slot(NamedTuple):
     """The place of one of the op's arguments."""
 
     position: int
+    is_float: bool = False  # It travels in a tensor of no dimensions.
 
 
 class _Site(NamedTuple):
@@ -113,7 +114,8 @@ def _decode(value: Any, slots: Sequence[Any]) -> Any:
 def _decoder(value: Any) -> Callable[[Sequence[Any]], Any]:
     """A function from the slots' values to the object. What holds no slot is decoded only once."""
     if isinstance(value, _Slot):
-        return operator.itemgetter(value.position)
+        read = operator.itemgetter(value.position)
+        return (lambda slots: float(read(slots))) if value.is_float else read
     if not isinstance(value, list):
         decoded = _objects[int(value)] if isinstance(value, str) else value
         return lambda slots: decoded
@@ -130,14 +132,19 @@ def _has_slots(value: Any) -> bool:
 
 
 def _make_slots(value: Any, slots: list[Any]) -> Any:
-    """Move tensors and symbolic sizes to `slots`. Other symbolic numbers become constants, under a guard."""
+    """Move tensors and symbolic numbers to `slots`. A symbolic bool becomes a constant, under a guard."""
     if isinstance(value, list):
         return [_make_slots(item, slots) for item in value]
-    if isinstance(value, torch.Tensor | torch.SymInt):
+    if isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat):
         slots.append(value)
-        return _Slot(len(slots) - 1)
-    if isinstance(value, torch.SymBool | torch.SymFloat):
-        return bool(value) if isinstance(value, torch.SymBool) else float(value)
+        return _Slot(len(slots) - 1, isinstance(value, torch.SymFloat))
+    return bool(value) if isinstance(value, torch.SymBool) else value
+
+
+def _as_operand(value: Any) -> Any:
+    """PyTorch compiles again for each value of a float, unless its only uses are in arithmetic on tensors."""
+    if isinstance(value, torch.SymFloat):
+        return torch.ones((), dtype=torch.float64, device="cpu") * value
     return value
 
 
@@ -157,6 +164,7 @@ def _add_to_graph(name: str, call: list[Any], completions: list[Any]) -> None:
     added, (_, args, kwargs) = _decode([_name_of(list), completions, call], examples)
     written = _find_outs(kernel, args, kwargs, added)
 
+    slots = list(map(_as_operand, slots))
     groups: list[list[int]] = [[], [], []]  # Ins, outs, sizes.
     for position, value in enumerate(slots):
         groups[position in written.values() if isinstance(value, torch.Tensor) else 2].append(position)
@@ -167,8 +175,8 @@ def _add_to_graph(name: str, call: list[Any], completions: list[Any]) -> None:
 
 
 def _example(position: int, value: Any) -> Any:
-    if isinstance(value, torch.SymInt):
-        return _UNKNOWN_SIZE if value.node.hint is None else int(value.node.hint)
+    if isinstance(value, torch.SymInt | torch.SymFloat):
+        return value.node.pytype(_UNKNOWN_SIZE if value.node.hint is None else value.node.hint)
     dtype = element_type("a tensor argument", str(value.dtype).removeprefix("torch."))
     gpu = Gpu(value.device.index, 0, "amd" if torch.version.hip else "nvidia") if value.is_cuda else None
     return Tensor((position + 1) * _EXAMPLE_SPACING, dtype, (1,), (1,), True, gpu, position)

@@ -123,13 +123,29 @@ def test_sizes_stay_symbolic():
     assert len(graphs) == 1
 
 
-def test_a_changing_float_is_followed():
-    @compiled
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_changing_float_is_followed_past_the_limit_on_recompiling(backend):
     def model(x, factor):
         axpy[(1,)](x, y := torch.zeros(4), 4, factor)
         return y
 
-    assert [model(torch.ones(4), factor)[0].item() for factor in (2.0, 3.0, 0.5)] == [2, 3, 0.5]
+    run, factors = compiled(model, backend), [step / 4 for step in range(-6, 6)]
+    assert [run(torch.ones(4), factor)[0].item() for factor in factors] == factors
+
+
+def test_a_changing_float_keeps_its_precision_and_may_be_a_constexpr():
+    @hipsr.kernel
+    def both(out, wide: tl.float64, CONSTANT: tl.constexpr):
+        tl.store(out, wide)
+        tl.store(out + 1, 1 if CONSTANT > 0.25 else 0)
+
+    @compiled
+    def model(out, value):
+        both[(1,)](out, value, value)
+        return out
+
+    for value in (0.1, 0.2, 0.3):
+        assert model(torch.zeros(2, dtype=torch.float64), value).tolist() == [value, value > 0.25]
 
 
 def test_autotuning_and_heuristics_compile_into_the_graph():
