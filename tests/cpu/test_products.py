@@ -68,3 +68,20 @@ def test_masked_off_columns_still_count_in_a_reduction():
     centred[(1,)](a, b, c, 7, 9)
     expected = (a @ b - (a @ b).sum(1, keepdims=True))[:7, :9]
     np.testing.assert_array_equal(c, np.pad(expected, [(0, 25), (0, 119)]))
+
+
+@pytest.mark.parametrize("mask", ["false", "scalar", "loaded"])
+def test_a_left_operand_is_read_in_place_only_where_no_mask_hides_it(mask):
+    @hipsr.kernel
+    def masked(a, c, rows, flag, MASK: tl.constexpr):
+        i = tl.arange(0, 16)
+        offsets, inside = i[:, None] * 16 + i[None, :], i[:, None] < rows
+        if MASK == "false":
+            inside &= tl.zeros((16, 16), tl.int1)
+        else:
+            inside &= flag if MASK == "scalar" else tl.load(a + offsets) > 0
+        tl.store(c + offsets, tl.dot(tl.load(a + offsets, mask=inside, other=2), tl.load(a + offsets)))
+
+    a, c = integers(16, 16), np.zeros((16, 16), np.float32)
+    masked[(1,)](a, c, 16, False, mask)
+    np.testing.assert_array_equal(c, np.where((a > 0) & (mask == "loaded"), a, 2) @ a)

@@ -51,7 +51,7 @@ def lend(frame: Frame, nest: Nest, interior: Interior) -> llvm.Value:
     assert loaded.op
     base, _, mask, _ = loaded.op.operands
     form = interior.offsets.get((loaded.op, point))
-    is_unmasked = set(conjuncts((mask, point))) <= set(interior.true_masks) and mask.constant != 0
+    is_unmasked = set(conjuncts((mask, point))) <= set(interior.true_masks)
     if not form or 0 not in form.steps or not is_unmasked:
         return llvm.TRUE
 

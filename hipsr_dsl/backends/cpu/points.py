@@ -115,9 +115,7 @@ def conjuncts(mask: Element) -> list[Element]:
     def is_compound(value: Value, point: Point) -> bool:
         return bool(value.shape and value.op and (value.op.name in VIEWS or value.op.name == "arith.andi"))
 
-    return [
-        term for term in reach([mask], is_compound) if not is_compound(*term) and term[0].constant is None
-    ]
+    return [term for term in reach([mask], is_compound) if not is_compound(*term) and not term[0].constant]
 
 
 def is_index_arithmetic(element: Element) -> bool:
