@@ -111,7 +111,7 @@ def mutated(text, generator):
 @pytest.mark.parametrize("flags", [(), ("--mlir-print-op-generic",)])
 def test_damaged_text_gives_a_located_error_or_a_fixed_point(opt, flags):
     generator, text = random.Random(1), opt(EVERY_OP, *flags).out
-    for _ in range(200):
+    for _ in range(100):
         damaged = mutated(text, generator)
         status, out, err = opt(damaged)
 

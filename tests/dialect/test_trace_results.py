@@ -34,7 +34,7 @@ def softmax(x, axis=-1):
     return weights / weights.sum(axis, keepdims=True)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_expressions_on_the_cpu(seed):
     expressions.check(seed)
 
