@@ -73,7 +73,7 @@ def from_parts(kind: type, parts: list[Any]) -> Any:
     if issubclass(kind, tuple):
         return tuple.__new__(kind, parts)
     record: Any = object.__new__(kind)  # Its constructor may take other arguments than its fields.
-    vars(record).update(zip((field.name for field in dataclasses.fields(kind)), parts, strict=True))
+    vars(record).update(zip((field.name for field in dataclasses.fields(record)), parts, strict=True))
     return record
 
 

@@ -17,7 +17,8 @@ def aggregate(cls: type) -> type:
     if isinstance(constructor := vars(cls).get("__init__"), constexpr_function):
         cls.__init__ = constructor.fn  # type: ignore[misc]
     names = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
-    bases = (dataclasses.dataclass(eq=False)(cls), *(() if issubclass(cls, Record) else (Record,)))
+    dataclasses.dataclass(eq=False)(cls)
+    bases = (cls,) if issubclass(cls, Record) else (cls, Record)
     return type(cls.__name__, bases, {**names, "is_builtin": True})
 
 
