@@ -56,6 +56,7 @@ def add(x, y, out, n, BLOCK: tl.constexpr):
 
 
 tuned_add = hipsr.autotune([hipsr.Config({"BLOCK": block}) for block in (16, 32)], ["n"])(add)
+guessed_add = hipsr.heuristics({"BLOCK": lambda arguments: arguments["n"]})(add)
 
 
 @numba.njit
@@ -78,6 +79,7 @@ def launches():
         "with num_warps": "add[(1,)](x, y, out, 16, BLOCK=16, num_warps=4)",
         "with a grid function": "add[grid](x, y, out, 16, BLOCK=16)",
         "autotuned, with a grid function": "tuned_add[grid](x, y, out, 16)",
+        "with heuristics": "guessed_add[(1,)](x, y, out, 16)",
         "torch.add": "torch.add(a, b, out=result)",
     }
     names = globals() | locals()

@@ -12,9 +12,10 @@ from hipsr_dsl import dtypes, settings
 from hipsr_dsl.bundles import records
 from hipsr_dsl.cache import container
 from hipsr_dsl.errors import BundleError
-from hipsr_dsl.jit import launchers
+from hipsr_dsl.jit import entries, launchers
 from hipsr_dsl.jit.compiled import CompiledKernel, TuningResult
 from hipsr_dsl.jit.config import Config
+from hipsr_dsl.jit.entries import Entry, Form, key_part
 from hipsr_dsl.jit.guards import Guards
 from hipsr_dsl.jit.launchable import Compilable, Variant
 from hipsr_dsl.jit.wrappers import KernelWrapper
@@ -182,6 +183,17 @@ class TunedKernel(KernelWrapper):
     def run(self, *args: Any, **kwargs: Any) -> CompiledKernel | None:
         return self.fn.run(*args, **self._completed(args, kwargs, None))
 
+    _own_run = run
+
+    def _make_entry(self, form: Form, names: list[str]) -> Entry:
+        def follower(args: tuple[Any, ...], kwargs: dict[str, Any], learn: Entry) -> Entry:
+            keywords = self._completed(args, kwargs, None)
+            added = {name: value for name, value in keywords.items() if name not in kwargs}
+            inner = self._inner_entry(form.adding(added))
+            return lambda kind, grid, values: inner(grid, (*values, *added.values()))
+
+        return entries.choosing(self, form, names, self._key_names, follower)
+
     def compile(self, *args: Any, target: str | None = None, **kwargs: Any) -> CompiledKernel:
         return self.fn.compile(*args, target=target, **self._completed(args, kwargs, target))
 
@@ -194,7 +206,7 @@ class TunedKernel(KernelWrapper):
             for each in named.values()
             if hasattr(each, "dtype")
         ]
-        key = (target, settings.host_target_name(), *map(named.get, self._key_names), *tensors)
+        key = (target, settings.host_target_name(), *map(key_part, map(named.get, self._key_names)), *tensors)
         if key not in self._chosen:
             self._chosen[key] = self._choose(args, kwargs, target)
         return self._chosen[key] | kwargs

@@ -12,9 +12,10 @@ from typing import Any
 
 from hipsr_dsl import settings
 from hipsr_dsl.errors import HipsrError
-from hipsr_dsl.jit import compilation
+from hipsr_dsl.jit import compilation, entries
 from hipsr_dsl.jit.compiled import CompiledKernel, TuningResult
 from hipsr_dsl.jit.config import Config
+from hipsr_dsl.jit.entries import Entry, Form, key_part
 from hipsr_dsl.jit.execution import place_of
 from hipsr_dsl.jit.specialise import tensors_among
 from hipsr_dsl.jit.trials import fill_with_zeros
@@ -102,6 +103,42 @@ class Autotuner(KernelWrapper):
             self._note_winner(compiled, config, arguments)
         return compiled
 
+    _own_run = run
+
+    def _make_entry(self, form: Form, names: list[str]) -> Entry:
+        return entries.choosing(self, form, names, self.keys, functools.partial(self._follower, form))
+
+    def _follower(
+        self, form: Form, args: Sequence[Any], kwargs: dict[str, Any], learn: Entry
+    ) -> Entry | None:
+        """Launches with the configuration for this call, until a public attribute says otherwise."""
+        key, device = self._identify(self._named(args, kwargs))
+        cached, configs, config = self.cache.get(key), list(self.configs), self._known(key, device)
+        if config is None:
+            return None
+        fields = vars(config) | {"kwargs": dict(config.kwargs)}
+        keywords = {name: value for name, value in config.all_kwargs().items() if name not in kwargs}
+        added, inner_run = tuple(keywords.values()), self.fn.run
+        inner = self._inner_entry(form.adding(keywords))
+
+        def follow(kind: Hashable, grid: Any, values: tuple[Any, ...]) -> CompiledKernel | None:
+            if (
+                self.cache.get(key) is not cached
+                or self.configs != configs
+                or config.__dict__ != fields
+                or self.fn.run != inner_run
+            ):
+                return learn(kind, grid, values)
+            self._thread.config = self._latest_config = config
+            if config.pre_hook:
+                config.pre_hook({"grid": grid, "warmup": False} | self._named(*form.split(values)) | keywords)
+            compiled = inner(grid, values + added)
+            if compiled and compiled.id not in self._winners:
+                self._note_winner(compiled, config, self._named(*form.split(values)))
+            return compiled
+
+        return follow
+
     def compile(self, *args: Any, target: str | None = None, **kwargs: Any) -> CompiledKernel:
         """Compile the configuration tuned for these arguments on `target`, or else the first that fits it."""
         return self._compile(args, kwargs, target)
@@ -130,11 +167,8 @@ class Autotuner(KernelWrapper):
 
     def _identify(self, arguments: dict[str, Any]) -> tuple[tuple[Any, ...], Hashable]:
         """The key into `cache`, and something that differs between the devices that a call may run on."""
-        key: list[Any] = []
+        key = [key_part(arguments[name]) for name in self.keys if name in arguments]
         device: object = None
-        for name in self.keys:
-            if name in arguments:
-                key.append(tuple(value.shape) if getattr(value := arguments[name], "ndim", 0) else value)
         for value in map(arguments.get, self.arg_names):
             if (dtype := getattr(value, "dtype", None)) is not None:
                 key.append(_dtype_name(dtype))

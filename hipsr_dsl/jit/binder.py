@@ -21,6 +21,15 @@ def bind({parameters}):
 def launch(_h_grid, {parameters}):
     if _h_surplus:
         _h_refuse(_h_surplus)
+{launching}
+"""
+_ENTRY = """
+def entry(_h_grid, _h_values):
+    {values}, = _h_values
+    _h_options = {{{options}}}
+{launching}
+"""
+_LAUNCHING = """
     if _h_grid.__class__ is not _h_tuple:
         if _h_callable(_h_grid):
             _h_grid = _h_grid({{{items}, **_h_options}})
@@ -55,16 +64,37 @@ class Binder:
             "_h_launch": launch,
         }
         listed = ", ".join(_parameter_list(parameters))
+        variables = {name: name for name, *_ in parameters}
         source = _TEMPLATE.format(
-            parameters=listed,
-            run_time_count=len(self._run_time),
-            ordered=", ".join(self._ordered),
-            items=", ".join(f"{name!r}: {name}" for name, *_ in parameters) or "**{}",
+            parameters=listed, items=_items(variables), launching=self._launching(variables)
         )
         exec(compile(source, f"<launch of {name}>", "exec"), self._namespace)
         self.bind: Callable[..., tuple[dict[str, Any], dict[str, Any]]] = self._namespace["bind"]
         self.launch: Callable[..., Any] = self._namespace["launch"]
         self.bind.__qualname__ = self.launch.__qualname__ = name  # Python's messages use it.
+
+    def entry(self, names: Sequence[str], positional_count: int) -> Callable[..., Any] | None:
+        """`launch`, taking a tuple of the arguments and options in `names`. None if they may not suit it."""
+        passed = {name: f"_h_{position}" for position, name in enumerate(names)}
+        options, variables = passed.copy(), {}
+        for position, (name, kind, default, *_) in enumerate(self._parameters):
+            is_keyword = kind == inspect.Parameter.KEYWORD_ONLY and position >= positional_count
+            is_missing = name not in passed and default is inspect.Parameter.empty
+            if is_missing or not (is_keyword or kind == inspect.Parameter.POSITIONAL_OR_KEYWORD):
+                return None
+            variables[name] = options.pop(name, f"_h_defaults[{position}]")
+        source = _ENTRY.format(
+            values=", ".join(passed.values()),
+            options=_items(options) if options else "",
+            launching=self._launching(variables),
+        )
+        defined: dict[str, Any] = {}
+        exec(compile(source, f"<launch of {self._name}>", "exec"), self._namespace, defined)
+        return defined["entry"]
+
+    def _launching(self, variables: dict[str, str]) -> str:
+        ordered = ", ".join(variables[name] for name in self._ordered)
+        return _LAUNCHING.format(run_time_count=len(self._run_time), ordered=ordered, items=_items(variables))
 
     def remember(self, plan: CallPlan, arguments: dict[str, Any], options: dict[str, Any]) -> None:
         """Have native code serve the calls that are like this one."""
@@ -81,6 +111,10 @@ class Binder:
             f"{self._name}() takes {len(names)} positional arguments ({', '.join(names)}) "
             f"but {len(names) + len(surplus)} were given"
         )
+
+
+def _items(variables: dict[str, str]) -> str:
+    return ", ".join(f"{name!r}: {variable}" for name, variable in variables.items()) or "**{}"
 
 
 def _parameter_list(parameters: Sequence[Parameter]) -> list[str]:

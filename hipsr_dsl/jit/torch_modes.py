@@ -18,4 +18,7 @@ def are_tensors_fake() -> bool:
     if "torch._subclasses.fake_tensor" not in sys.modules:
         return False
     native = sys.modules["torch"]._C
-    return SHAPES_ONLY.get() or native._get_dispatch_mode(native._TorchDispatchModeKey.FAKE) is not None
+    return SHAPES_ONLY.get() or (
+        native._len_torch_dispatch_stack() > 0  # Asking for one mode takes microseconds.
+        and native._get_dispatch_mode(native._TorchDispatchModeKey.FAKE) is not None
+    )

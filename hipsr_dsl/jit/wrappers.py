@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from sys import modules
+from types import MethodType
 from typing import Any
 
+from hipsr_dsl.jit import entries
 from hipsr_dsl.jit.compiled import CompiledKernel
-from hipsr_dsl.jit.launchable import Launchable, in_graph
+from hipsr_dsl.jit.entries import Entry, Form
+from hipsr_dsl.jit.launchable import Compilable, Launchable, in_graph
 from hipsr_dsl.jit.torch_modes import are_tensors_fake, is_dynamo_tracing
+
+_PLAIN_RUN = Compilable.run
 
 
 class KernelWrapper:
-    """Every launch goes through `run`, which libraries override."""
+    """Libraries override or patch `run`. Where none has, launches take a quicker entry."""
 
     __name__: str
+    _own_run: Any = None  # The `run` that `_make_entry` stands for.
 
     def __init__(self, fn: Any, arg_names: Sequence[str]) -> None:
         self.fn, self.arg_names = fn, arg_names
@@ -22,13 +29,31 @@ class KernelWrapper:
             fn = wrapped_by(fn, "fn")
         self._kernel: Any = fn
         self.base_fn, self._defaults = getattr(fn, "fn", None), fn._defaults
+        self._entries: dict[object, Entry] = {}
+        self._inner_entries: dict[tuple[Any, Form], Entry] = {}
         for name in ("__module__", "__name__", "__qualname__", "__doc__"):
             setattr(self, name, getattr(fn, name, fn.__name__))
 
     def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel | None]:
-        if is_dynamo_tracing() or are_tensors_fake():
+        if ("torch._dynamo" in modules and is_dynamo_tracing()) or are_tensors_fake():  # As in `Launchable`.
             return in_graph(self, grid)
+        if grid is not None and self.run == self._own_run:
+            return MethodType(self._launch, grid)
         return functools.partial(self.run, grid=grid, warmup=False)
+
+    def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> CompiledKernel | None:
+        entry = self._entries.get(key := (len(args), *kwargs) if kwargs else len(args))
+        if entry is None:
+            entry = self._entries[key] = entry_of(self, Form(len(args), tuple(kwargs)))
+        return entry(grid, args + tuple(kwargs.values()) if kwargs else args)
+
+    def _make_entry(self, form: Form, names: list[str]) -> Entry | None:
+        raise NotImplementedError
+
+    def _inner_entry(self, form: Form) -> Entry:
+        if (key := (self.fn.run, form)) not in self._inner_entries:
+            self._inner_entries[key] = entry_of(self.fn, form)
+        return self._inner_entries[key]
 
     def run(self, *args: Any, **kwargs: Any) -> CompiledKernel | None:
         raise NotImplementedError
@@ -53,6 +78,17 @@ class KernelWrapper:
         return self._kernel.__reduce__()
 
 
+def entry_of(kernel: Any, form: Form) -> Entry:
+    """It does what `kernel.run` does now."""
+    run, entry = getattr(kernel.run, "__func__", kernel.run), None
+    if {"grid", "warmup"}.isdisjoint(form.keywords):
+        if run is _PLAIN_RUN and (names := form.names(kernel.arg_names)):
+            entry = kernel._binder.entry(names, form.positional)
+        elif run is getattr(type(kernel), "_own_run", None) and (names := form.names(kernel.arg_names)):
+            entry = kernel._make_entry(form, names)
+    return entry or entries.through_run(kernel, form)
+
+
 def wrapped_by(wrapper: Any, attribute: str) -> Any:
     if not hasattr(wrapper, attribute):
         raise TypeError(f"{wrapper!r} is not a kernel: `autotune` and `heuristics` go above `@hipsr.kernel`")
@@ -66,6 +102,13 @@ class Heuristics(KernelWrapper):
 
     def run(self, *args: Any, **kwargs: Any) -> CompiledKernel | None:
         return self.fn.run(*args, **self._completed(args, kwargs))
+
+    _own_run = run
+
+    def _make_entry(self, form: Form, names: list[str]) -> Entry | None:
+        if not self.values.keys().isdisjoint(names):
+            return None
+        return entries.computing(self, form, names, self._inner_entry(form.adding(self.values)))
 
     def compile(self, *args: Any, target: str | None = None, **kwargs: Any) -> CompiledKernel:
         return self.fn.compile(*args, target=target, **self._completed(args, kwargs))

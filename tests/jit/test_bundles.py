@@ -172,6 +172,21 @@ def test_tuning_results_choose_the_configuration(ship, cache_directory):
     assert bundle.scale[(2,)](*example(), BLOCK=32).id == large.id
 
 
+def test_repeated_launches_keep_the_configuration_of_each_key(tmp_path):
+    @hipsr.kernel
+    def report(out, n, CHOICE: tl.constexpr):
+        tl.store(out, CHOICE)
+
+    configs = [hipsr.Config({"CHOICE": choice}) for choice in (10, 20)]
+    pruning = {"early_config_prune": lambda configs, named, **_: [configs[named["n"] > 5]]}
+    tuned, out = hipsr.autotune(configs, ["n"], pruning)(report), np.zeros(1)
+    hipsr.export([tuned[(1,)](out, n) for n in (3, 7)], path := tmp_path / "report.hipsr")
+    loaded = hipsr.load(path).report
+    for n, keywords, expected in [(3, {}, 10), (7, {}, 20), (3, {"CHOICE": 20}, 20)] * 3:
+        loaded[(1,)](out, n, **keywords)
+        assert out[0] == expected
+
+
 def test_a_pruned_choice_serves_its_own_key_alone(ship, cache_directory):
     compiled = tuned_for_sizes(prune_configs_by={"early_config_prune": lambda configs, *_, **__: configs})
     with pytest.raises(hipsr.BundleError, match="was tuned for n=96"):

@@ -1,0 +1,139 @@
+"""Quick ways through the decorators around a kernel, each written for one form of call.
+
+An entry is a function of the grid and of a tuple of all the arguments. So a launch passes from one
+decorator to the next with no keywords to match and no dicts to merge, which would take most of its time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hipsr_dsl import settings
+from hipsr_dsl.jit.binder import MAX_REMEMBERED_CALLS
+
+Entry = Callable[..., Any]
+
+_COMPUTING = """
+def entry(grid, values):
+    if wrapper.values != heuristics or wrapper.fn.run != inner_run:
+        return general(grid, values)
+    {values}= values
+    arguments = {{{items}}}
+    {steps}
+    return inner(grid, ({values}{computed}))
+"""
+_CHOOSING = """
+def entry(grid, values):
+    {values}= values
+    device = {devices}None
+    number = getattr(device, "id", device)  # CuPy's devices cannot be hashed.
+    kind = environment.get(b"HIPSR_TARGET"), device.__class__, number, {keys}{dtypes}
+    return known.get(kind, learn)(kind, grid, values)
+"""
+
+
+class Form(NamedTuple):
+    """How a call passes its arguments."""
+
+    positional: int
+    keywords: tuple[str, ...]
+
+    def names(self, arg_names: Sequence[str]) -> list[str] | None:
+        """None if the arguments do not each have a name of their own."""
+        names = [*arg_names[: self.positional], *self.keywords]
+        return names if len(set(names)) == self.positional + len(self.keywords) else None
+
+    def adding(self, keywords: Mapping[str, Any]) -> Form:
+        return Form(self.positional, (*self.keywords, *keywords))
+
+    def split(self, values: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        count = self.positional
+        return tuple(values[:count]), dict(zip(self.keywords, values[count:], strict=True))
+
+
+def through_run(kernel: Any, form: Form) -> Entry:
+    """The entry that suits any kernel and any call."""
+
+    def entry(grid: Any, values: tuple[Any, ...]) -> Any:
+        args, kwargs = form.split(values)
+        return kernel.run(*args, **{"grid": grid, "warmup": False} | kwargs)
+
+    return entry
+
+
+def computing(wrapper: Any, form: Form, names: Sequence[str], inner: Entry) -> Entry:
+    """The entry of `heuristics`."""
+    heuristics = dict(wrapper.values)
+    variables = {"grid": "grid", "warmup": "False"} | _variables(names, wrapper._defaults)
+    source = _COMPUTING.format(
+        values=_listed(names),
+        items=", ".join(f"{name!r}: {variable}" for name, variable in variables.items()),
+        steps="; ".join(
+            f"computed{position} = arguments[{name!r}] = heuristics[{name!r}](arguments)"
+            for position, name in enumerate(heuristics)
+        ),
+        computed="".join(f"computed{position}, " for position in range(len(heuristics))),
+    )
+    general, inner_run = through_run(wrapper, form), wrapper.fn.run
+    return _define(source, wrapper, heuristics=heuristics, inner=inner, inner_run=inner_run, general=general)
+
+
+def choosing(
+    wrapper: Any, form: Form, names: Sequence[str], keys: Sequence[str], follower: Callable[..., Any]
+) -> Entry:
+    """The entry of a wrapper whose choice goes by the device, the values of `keys` and the dtypes.
+
+    The first call of a kind goes through `run`. Then `follower(args, kwargs, learn)` may give a function that
+    serves the later ones. That takes what `learn` does, and calls it once the choice no longer holds.
+    """
+    known: dict[Hashable, Callable[..., Any]] = {}
+    general = through_run(wrapper, form)
+
+    def learn(kind: Hashable, grid: Any, values: tuple[Any, ...]) -> Any:
+        compiled = general(grid, values)
+        if len(known) >= MAX_REMEMBERED_CALLS:
+            known.clear()
+        known[kind] = (compiled and follower(*form.split(values), learn)) or learn
+        return compiled
+
+    variables = _variables(names, wrapper._defaults)
+    passed = [variables[name] for name in wrapper.arg_names if name in names]
+    source = _CHOOSING.format(
+        values=_listed(names),
+        devices="".join(f"getattr({each}, 'device', None) or " for each in passed),
+        keys="".join(
+            f"{each} if {each}.__class__ is int else key_part({each}), "
+            for each in filter(None, map(variables.get, keys))
+        ),
+        dtypes="".join(f"getattr({each}, 'dtype', None), " for each in passed),
+    )
+    return _define(
+        source, wrapper, known=known, learn=learn, environment=settings.ENVIRONMENT, key_part=key_part
+    )
+
+
+def key_part(value: Any) -> Any:
+    """In a tuning key a tensor counts by its shape, and a list by its items."""
+    if isinstance(value, list | tuple):
+        return tuple(map(key_part, value))
+    is_tensor = isinstance(getattr(value, "shape", None), tuple | list) and not isinstance(value, np.generic)
+    return tuple(value.shape) if is_tensor else value
+
+
+def _variables(names: Sequence[str], defaults: Mapping[str, Any]) -> dict[str, str]:
+    """The expression for each argument. A keyword may be any text, so none is used as a variable."""
+    passed = {name: f"value{position}" for position, name in enumerate(names)}
+    return {name: f"defaults[{name!r}]" for name in defaults} | passed
+
+
+def _listed(names: Sequence[str]) -> str:
+    return "".join(f"value{position}, " for position in range(len(names)))
+
+
+def _define(source: str, wrapper: Any, **namespace: Any) -> Entry:
+    namespace |= {"wrapper": wrapper, "defaults": wrapper._defaults}
+    exec(compile(source, f"<launch of {wrapper.__name__}>", "exec"), namespace)
+    return namespace["entry"]

@@ -1,0 +1,96 @@
+"""Launches after tuning skip `run`, and must still do all that it would."""
+
+import numpy as np
+import pytest
+
+import hipsr_dsl as hipsr
+import hipsr_dsl.language as tl
+from hipsr_dsl.jit.autotuner import Autotuner
+
+
+@hipsr.kernel
+def report(out, n, CHOICE: tl.constexpr):
+    tl.store(out, CHOICE)
+
+
+def tuned(choose=lambda arguments: 0, inner=report, kind=Autotuner, **config_options):
+    """`choose` gives the position of the one configuration that survives pruning."""
+    configs = [hipsr.Config({"CHOICE": choice}, **config_options) for choice in (10, 20)]
+    pruning = {"early_config_prune": lambda configs, named, **more: [configs[choose(named | more)]]}
+    return kind(inner, report.arg_names, configs, ["n"], prune_configs_by=pruning)
+
+
+def choice_of(kernel, *args, dtype=np.int32, **kwargs):
+    results = set()
+    for _ in range(3):
+        kernel[(1,)](out := np.zeros(1, dtype), *args, **kwargs)
+        results.add(out[0])
+    (result,) = results
+    return result
+
+
+def test_a_tuned_launch_identifies_nothing_again(monkeypatch):
+    assert choice_of(kernel := tuned(), 5) == choice_of(kernel, n=5) == 10
+    monkeypatch.delattr(Autotuner, "_identify")
+    assert choice_of(kernel, 5) == choice_of(kernel, n=5) == 10
+
+
+def test_each_key_and_dtype_keeps_its_configuration():
+    kernel = tuned(lambda arguments: (arguments["n"] > 5) != (arguments["out"].dtype == np.int64))
+    calls = [(5, np.int32, 10), (7, np.int32, 20), (5, np.int64, 20), (7, np.int64, 10)]
+    for n, dtype, expected in calls * 2:
+        assert choice_of(kernel, n, dtype=dtype) == kernel.best_config.kwargs["CHOICE"] == expected
+
+
+def test_a_tensor_in_the_key_counts_by_its_shape_even_with_no_dimensions():
+    kernel = tuned(lambda arguments: arguments["n"].ndim)
+    assert [choice_of(kernel, np.zeros(shape)) for shape in [(), (2,), ()]] == [10, 20, 10]
+    assert len(kernel.cache) == 2
+
+
+def test_changes_to_the_tuner_take_effect():
+    assert choice_of(kernel := tuned(), 5) == 10
+    (key,) = kernel.cache
+    kernel.cache[key] = hipsr.Config({"CHOICE": 30})
+    assert choice_of(kernel, 5) == 30
+    kernel.cache.clear()
+    assert choice_of(kernel, 5) == 10
+    kernel.configs[0].kwargs["CHOICE"] = 40
+    assert choice_of(kernel, 5) == 40
+    kernel.configs[0].kwargs = {"CHOICE": 50}
+    assert choice_of(kernel, 5) == 50
+    del kernel.configs[0]
+    assert choice_of(kernel, 5) == 20
+
+
+def test_a_hook_runs_before_every_launch():
+    seen = []
+    choice_of(tuned(pre_hook=lambda arguments: seen.append((arguments["n"], arguments["CHOICE"]))), 5)
+    assert seen == [(5, 10)] * 3
+
+
+def test_wrong_calls_are_still_refused():
+    choice_of(kernel := tuned(), 5)
+    with pytest.raises(ValueError, match="autotune chooses `CHOICE`"):
+        choice_of(kernel, 5, CHOICE=1)
+    with pytest.raises(TypeError, match=r"report\(\) got multiple values for argument 'n'"):
+        choice_of(kernel, 5, n=5)
+    with pytest.raises(TypeError, match=r"report\(\) takes 3 positional arguments"):
+        choice_of(hipsr.heuristics({})(report), 5, 6, 7)
+    with pytest.raises(TypeError, match=r"report\(\) missing 1 required positional argument: 'CHOICE'"):
+        choice_of(hipsr.heuristics({})(report), 5)
+
+
+@pytest.mark.parametrize("outer", [lambda kernel: kernel, hipsr.heuristics({})])
+@pytest.mark.parametrize("place", ["subclass", "class", "instance", "kernel"])
+def test_a_replaced_run_sees_every_launch(place, outer, monkeypatch):
+    class Subclass(Autotuner):
+        pass
+
+    kernel = tuned(kind=Subclass)
+    assert choice_of(stack := outer(kernel), 5) == 10
+    owner = {"subclass": Subclass, "class": Autotuner, "instance": kernel, "kernel": report}[place]
+    grids, run = [], owner.run
+    monkeypatch.setattr(owner, "run", lambda *args, **more: grids.append(more["grid"]) or run(*args, **more))
+    assert choice_of(stack, 5) == 10
+    assert grids == [(1,)] * 3
