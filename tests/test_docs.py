@@ -14,7 +14,8 @@ def samples(page):
 
 
 def links(page):
-    return re.findall(r"\]\((?!https?:)([^)#\s]+)", PAGES[page].read_text("utf-8"))
+    prose = re.sub(r"(`+).*?\1", "", PAGES[page].read_text("utf-8"), flags=re.DOTALL)
+    return re.findall(r"\]\((?!https?:)([^)#\s]+)", prose)
 
 
 @pytest.mark.parametrize("page", list(filter(samples, PAGES)))
