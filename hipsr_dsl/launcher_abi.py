@@ -9,7 +9,8 @@ class DLTensor(Structure):
     _fields_ = [
         *[("data", c_uint64), ("device_type", c_int32), ("device_id", c_int32), ("ndim", c_int32)],
         *[("code", c_uint8), ("bits", c_uint8), ("lanes", c_uint16)],
-        *[("shape", POINTER(c_int64)), ("strides", POINTER(c_int64)), ("byte_offset", c_uint64)],
+        *[("shape", POINTER(c_int64)), ("strides", POINTER(c_int64))],
+        ("byte_offset", c_uint64),
     ]
 
 
@@ -30,7 +31,7 @@ class Context(Structure):
             *("openmp_parallel", "openmp_thread_number", "openmp_max_threads"),
             "main_thread",
         )
-    ]
+    ] + [(name, c_int64) for name in ("torch_body_word", "torch_keys_word", "torch_negative_key")]
 
 
 class Code(Structure):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import sys
@@ -17,6 +18,7 @@ from hipsr_dsl.runtime.library import load_library
 
 _METH_FASTCALL = 0x80
 _OMP_PAUSE_SOFT = 1
+_TENSOR_WORDS = 24  # The size of a `c10::TensorImpl`, at most.
 _OPENMP = {
     "openmp_parallel": "GOMP_parallel",
     "openmp_thread_number": "omp_get_thread_num",
@@ -35,6 +37,10 @@ class _MethodDefinition(ctypes.Structure):
         ("flags", ctypes.c_int),
         ("doc", ctypes.c_char_p),
     ]
+
+
+def _words(address: int, count: int) -> list[int]:
+    return list((ctypes.c_uint64 * count).from_address(address))
 
 
 class Launcher:
@@ -66,6 +72,8 @@ class Launcher:
         torch = sys.modules["torch"]
         if to_dltensor := dlpack.describing_function(torch.Tensor):
             self._context.torch_to_dltensor = to_dltensor
+            with contextlib.suppress(AttributeError, ValueError, RuntimeError):  # Then `is_neg` is called.
+                self._find_negative_key(torch)
             self._set_objects(
                 {
                     "torch_is_neg": torch._C.TensorBase.is_neg,
@@ -79,6 +87,17 @@ class Launcher:
             for field, name in reversed(_OPENMP.items()):
                 setattr(self._context, field, ctypes.cast(linked[name], ctypes.c_void_p).value)
             self._openmp = linked
+
+    def _find_negative_key(self, torch: Any) -> None:
+        """Find where a tensor keeps its dispatch keys, by looking for them in a plain and a negated one."""
+        plain = torch.empty(1, device="cpu")
+        places = set()
+        for tensor in (plain, torch._neg_view(plain)):
+            body = _words(id(tensor), torch._C.TensorBase.__basicsize__ // 8).index(tensor._cdata)
+            keys = _words(tensor._cdata, _TENSOR_WORDS).index(torch._C._dispatch_keys(tensor).raw_repr())
+            places.add((body, keys))
+        ((self._context.torch_body_word, self._context.torch_keys_word),) = places
+        self._context.torch_negative_key = torch._C.DispatchKeySet(torch._C.DispatchKey.Negative).raw_repr()
 
     def _set_objects(self, objects: dict[str, Any]) -> None:
         for field, value in objects.items():

@@ -57,10 +57,12 @@ def test_inference_tensors_are_written():
         (lambda: torch.ones(4).to_sparse(), "`x` is a sparse"),
         (lambda: torch.ones(4, dtype=torch.complex64), "`x` holds complex64"),
         (lambda: torch.ones(4, dtype=torch.complex64).conj().imag, "`x` is a lazily negated"),
+        (lambda: torch.ones(4, dtype=torch.complex64).conj().imag.as_strided([4], [1], 0), "lazily negated"),
     ],
 )
 def test_tensors_that_kernels_cannot_read_are_refused(make, message):
-    axpy[(1,)](torch.ones(5)[1:], y := torch.ones(4), 4, 2.0)
+    for offset in (0, 1):
+        axpy[(1,)](torch.ones(5)[offset:], y := torch.ones(4), 4, 2.0)
     with pytest.raises((TypeError, ValueError), match=message):
         axpy[(1,)](make(), y, 4, 2.0)
 

@@ -197,8 +197,7 @@ def _read_torch(library: Library) -> None:
         code, code.is_set(code.call_address(code.context["torch_to_dltensor"], "i32", source, tensor.address))
     )
     address = code.add(tensor["data"], tensor["byte_offset"])
-    # A lazily negated view is the imaginary part of a conjugate, so it is never aligned.
-    with code.unless(_is_divisible(code, address)):
+    with code.when(_may_be_negated(code, source)):  # DLPack says nothing of a lazily negated view.
         is_negated = code.call("PyObject_CallOneArg", "ptr", code.context["torch_is_neg"], source)
         code.call("Py_DecRef", "void", is_negated)
         _give_up_if(
@@ -209,6 +208,16 @@ def _read_torch(library: Library) -> None:
     device = (code.resize(tensor[name], "i8") for name in ("device_type", "device_id"))
     facts = _packed(code, tensor["code"], tensor["bits"], tensor["lanes"], *device)
     code.ret(code.call("add_tensor", "i1", reading, source, *layout, facts))
+
+
+def _may_be_negated(code: Routine, tensor: Value) -> Value:
+    """From the tensor's dispatch keys, where their place is known: `is_neg` takes a tenth of a launch."""
+    verdict = code.variable(TRUE)
+    with code.when(code.is_set(mask := code.context["torch_negative_key"])):
+        body = code.load("ptr", code.offset(tensor, "i64", code.context["torch_body_word"]))
+        keys = code.load("i64", code.offset(body, "i64", code.context["torch_keys_word"]))
+        verdict.set(code.is_set(code.binary("and", keys, mask)))
+    return verdict.get()
 
 
 def _read_number(library: Library) -> None:
