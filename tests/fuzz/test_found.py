@@ -15,6 +15,20 @@ ON_THE_CPU = {
     "one true lane in a truncating store": case(
         "i = tl.arange(0, 16)\ntl.store(q + i, tl.load(p + i), mask=i < 1)", "int32", "int8"
     ),
+    "a ragged tile of bools in a loop": Case(
+        """
+i = tl.arange(0, 24)
+a = tl.load(p + (i[None, :] + i[:, None]))
+b = a
+pointers = q + (i[None, :] * stride + i[:, None])
+while tl.program_id(0) < n:
+    pointers += 64
+    a, b = b, b
+tl.store(pointers, a)
+""",
+        {"p": View(0, 3), "q": View(1, 3), "stride": 27, "n": 0},
+        [Buffer("int1", 1611), Buffer("int1", 3648)],
+    ),
     "a gather from a masked load": case(
         """
 i = tl.arange(0, 32)

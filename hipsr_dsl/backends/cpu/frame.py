@@ -91,9 +91,10 @@ class Frame:
         self, tile: Value, indices: Sequence[llvm.Value], values: llvm.Value, mask: llvm.Value = llvm.TRUE
     ) -> None:
         code, panel = self.code, self.buffers[tile].panel
-        if mask.known is None:
-            values = code.select(mask, values, self.read(tile, indices, values.lanes))
         values = code.cast("zext", values, held_as(tile))
+        if mask.known is None:  # Bools are blended as bytes: as AVX-512 masks, a lane has come out wrong.
+            held = code.load(values.type, self.address(tile, indices), tile.type.itemsize)
+            values = code.select(mask, values, held)
         piece = min(values.lanes, self.native_lanes(tile.type.itemsize), panel) if panel else values.lanes
         for first in range(0, values.lanes, piece):
             address = self.address(tile, [*indices[:-1], code.add(indices[-1], first)])
