@@ -92,7 +92,7 @@ class Frame:
     ) -> None:
         code, panel = self.code, self.buffers[tile].panel
         values = code.cast("zext", values, held_as(tile))
-        if mask.known is None:  # Bools are blended as bytes: as AVX-512 masks, a lane has come out wrong.
+        if mask.known is None:  # As bytes even for bools: the lanes past the end may be another tile's.
             held = code.load(values.type, self.address(tile, indices), tile.type.itemsize)
             values = code.select(mask, values, held)
         piece = min(values.lanes, self.native_lanes(tile.type.itemsize), panel) if panel else values.lanes
