@@ -53,7 +53,7 @@ class DeviceFunction:
                 raise KeyError(name) from None
         if name in self.fn.__globals__:
             return self.fn.__globals__[name]
-        return self.fn.__builtins__[name]  # type: ignore[attr-defined]
+        return self.fn.__builtins__[name]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise HipsrError(f"tl.{self.fn.__name__} can be called only inside a @hipsr.kernel function")
