@@ -180,7 +180,10 @@ def test_launches_after_the_first_touch_neither_python_nor_the_disk():
             copy[(1,)](x, y, 1)
     finally:
         sys.setprofile(None)
-    assert {name for name in called if "test_" not in name} <= {"__getitem__", "is_dynamo_tracing", "launch"}
+    assert {name for name in called if not name.startswith(("test_", "is_dynamo_"))} <= {
+        "__getitem__",
+        "launch",
+    }
 
 
 def test_an_error_is_raised_each_time_and_nothing_is_written(cache_directory):

@@ -1,6 +1,7 @@
 """Mistakes that a new user makes. Each message names the cause, points at the line and says what to do."""
 
 import importlib.util
+import sys
 import textwrap
 import traceback
 
@@ -165,7 +166,11 @@ def test_the_caret_counts_characters(tmp_path, newline):
     )
 
 
-def test_a_very_long_expression_is_compiled_or_refused(tmp_path):
+def test_a_very_long_expression_is_compiled_or_refused(tmp_path, request):
+    limit = sys.getrecursionlimit()  # torch.compile raises it, if an earlier test has used that.
+    request.addfinalizer(lambda: sys.setrecursionlimit(limit))
+    sys.setrecursionlimit(1000)
+
     def kernel(terms):
         return load(tmp_path / f"long{terms}.py", f"{PRELUDE}    tl.store(y + i, t{' + t' * terms})").kernel
 

@@ -28,6 +28,7 @@ _BUFFER_RESOURCE = re.compile(r"ptr addrspace\(8\)( (readonly|writeonly|readnone
 _LDS_GLOBAL = re.compile(
     rf"(@{_NAME}) = .*addrspace\(3\) global ((?:\[\d+ x )*)({_TYPE}).*?(?:, align (\d+))?$"
 )
+_LONGEST_BLOCK = 200  # Instructions.
 _SIGNATURE = re.compile(rf"(?:declare|define) .*?({_TYPE}) @({_NAME})\((.*)\)[^()]*$")
 _CALL = re.compile(rf"( +(?:%{_NAME} = )?)(?:\w+ )?call [^@]*@({_NAME})\((.*)\)$")
 _ACCESS = re.compile(rf"( +(?:%{_NAME} = )?(load|store|atomicrmw|cmpxchg)(?: [a-z_]+)*?) ({_TYPE}(?!\w).*)$")
@@ -49,6 +50,26 @@ def _type_of(operand: str) -> str:
     if match is None:
         raise SimulationError(f"the wave simulator does not know the type of `{operand}`")
     return match[0]
+
+
+def _with_short_blocks(body: list[str]) -> list[str]:
+    """The time that the host's instruction scheduler takes grows much faster than a block does."""
+    lines, last_pieces, name, length = [], {}, "", 0
+    for line in body:
+        if label := re.match(rf"({_NAME}):", line):
+            name, length = label[1], 0
+        elif " = phi " not in line and (length := length + 1) > _LONGEST_BLOCK and re.match(" +%", line):
+            piece = last_pieces[name] = f"piece.{len(lines)}"
+            lines += [f"  br label %{piece}", f"{piece}:"]
+            length = 0
+        lines.append(line)
+    source = re.compile(rf", %({_NAME}) \]")
+    return [
+        source.sub(lambda match: f", %{last_pieces.get(match[1], match[1])} ]", line)
+        if " = phi " in line
+        else line
+        for line in lines
+    ]
 
 
 class Rewriter:
@@ -122,7 +143,7 @@ class Rewriter:
                     site = restarts.pop(name) << LINE_BITS | number
                     body.append(f"  call void @{self._meeting()}({_LANE}, i64 {site})")
                 body.append(self._rewrite(line, ranks.get(name, 0) << LINE_BITS | number))
-        return body
+        return _with_short_blocks(body)
 
     def _rewrite(self, line: str, site: int) -> str:
         if (access := _ACCESS.match(line)) is not None:
