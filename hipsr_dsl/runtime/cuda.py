@@ -23,7 +23,7 @@ class Cuda(Driver):
         try:
             from cuda.bindings import driver
         except ImportError:
-            raise DeviceError("no CUDA runtime: it needs `pip install 'hipsr-dsl[cuda]'`") from None
+            raise DeviceError("no CUDA runtime: it needs `pip install cuda-bindings`") from None
         try:
             driver.cuDriverGetVersion()
         except RuntimeError as error:
