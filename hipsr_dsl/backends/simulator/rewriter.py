@@ -54,7 +54,8 @@ def _type_of(operand: str) -> str:
 
 def _with_short_blocks(body: list[str]) -> list[str]:
     """The time that the host's instruction scheduler takes grows much faster than a block does."""
-    lines, last_pieces, name, length = [], {}, "", 0
+    lines: list[str] = []
+    last_pieces, name, length = {}, "", 0
     for line in body:
         if label := re.match(rf"({_NAME}):", line):
             name, length = label[1], 0
