@@ -33,6 +33,7 @@ class Aliasing:
             for argument in program.arguments
             if isinstance(argument.spec, TensorSpec)
         }
+        self._written = {op.operands[0] for op in program.body.walk() if op.name in WRITES}
 
     def may_alias(self, first: Value, second: Value) -> bool:
         """Whether two bases can reach the same memory. One that is no argument can reach any."""
@@ -41,6 +42,10 @@ class Aliasing:
         if first is second or first not in self._overlaps or second not in self._overlaps:
             return True
         return self._overlaps[first] and self._overlaps[second]
+
+    def may_be_written(self, base: Value) -> bool:
+        """Whether anything in the kernel can change the memory that `base` reaches."""
+        return any(self.may_alias(base, written) for written in self._written)
 
     def conflict(self, first: Op, second: Op) -> bool:
         """Whether swapping two accesses could change a result."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from hipsr_dsl.analysis.effects import WRITES, Aliasing
+from hipsr_dsl.analysis.effects import Aliasing
 from hipsr_dsl.backends.cpu.blocking import choose_blocking
 from hipsr_dsl.backends.cpu.frame import Frame, held_as
 from hipsr_dsl.backends.cpu.fusing import Nest
@@ -23,7 +23,7 @@ _MOST_PANELS = 2
 
 def borrow_left_operands(program: Program, target: CpuTarget) -> None:
     """Set `lends` on the copies that need not always happen."""
-    aliasing, writes = Aliasing(program), [op for op in program.body.walk() if op.name in WRITES]
+    aliasing = Aliasing(program)
     uses = Counter(operand for op in program.body.walk() for operand in op.operands)
     for block in program.blocks():
         for dot in (op for op in block.ops if op.name == "dot"):
@@ -32,7 +32,7 @@ def borrow_left_operands(program: Program, target: CpuTarget) -> None:
             if not copy or copy.name != "copy" or copy not in block.ops or "into" in copy.attributes:
                 continue
             load = beneath_views(inputs(copy)[0])[0].op
-            if not load or load.name != "load" or any(aliasing.conflict(load, write) for write in writes):
+            if not load or load.name != "load" or aliasing.may_be_written(load.operands[0]):
                 continue
             has_few_panels = shape[-1] <= _MOST_PANELS * choose_blocking(dot.result.type, target).columns
             is_private = uses[tile] == 1 and tile not in block.yields

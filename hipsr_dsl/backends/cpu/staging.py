@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from hipsr_dsl.analysis.effects import WRITES, Aliasing
+from hipsr_dsl.analysis.effects import Aliasing
 from hipsr_dsl.backends.cpu.foresight import Repetition
 from hipsr_dsl.backends.cpu.points import beneath_views, inputs, is_lazy, is_stored, reach
 from hipsr_dsl.backends.cpu.storing import all_inputs
@@ -129,9 +129,9 @@ def _keep_if_possible(stage: Stage, program: Program) -> None:
     sources = [value for value, _ in reach(inputs(packing[-1]))]
     if any(map(is_stored, sources)):
         return
-    aliasing, writes = Aliasing(program), [op for op in program.body.walk() if op.name in WRITES]
+    aliasing = Aliasing(program)
     loads = [value.op for value in sources if is_lazy(value) and value.op and value.op.name == "load"]
-    if any(aliasing.conflict(load, write) for load in loads for write in writes):
+    if any(aliasing.may_be_written(load.operands[0]) for load in loads):
         return
     iterations = Repetition(stage.loop.blocks[0], stage.loop)
     recipe = iterations.recipe(value for value in sources if not value.shape)

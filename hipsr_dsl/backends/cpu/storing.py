@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from hipsr_dsl.analysis.effects import WRITES, Aliasing, accesses_in
+from hipsr_dsl.analysis.effects import Aliasing, accesses_in
 from hipsr_dsl.backends.cpu import avx512
 from hipsr_dsl.backends.cpu.blocking import choose_blocking
 from hipsr_dsl.backends.cpu.editing import Editor
@@ -208,9 +208,8 @@ def _loop_depths(block: Block, depth: int) -> Iterator[tuple[Op, int]]:
 def store_overwritten_loads(program: Program, target: CpuTarget) -> None:
     """A lazy load happens when it is used. Store it at once if memory may have changed by then."""
     aliasing = Aliasing(program)
-    writes = [op for op in program.body.walk() if op.name in WRITES]
     loads = [op for op in program.body.walk() if op.name == "load" and op.result.shape]
-    at_risk = {load for load in loads if any(aliasing.conflict(load, write) for write in writes)}
+    at_risk = {load for load in loads if aliasing.may_be_written(load.operands[0])}
     if not at_risk:
         return
 

@@ -10,7 +10,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple, cast
 
-from hipsr_dsl.analysis.effects import WRITES, Aliasing
+from hipsr_dsl.analysis.effects import Aliasing
 from hipsr_dsl.backends.gpu.layout import bits_in, constant_bits, source_bits
 from hipsr_dsl.backends.gpu.placed import Buffer, Placed, Slot, append, facts_of, layout_of
 from hipsr_dsl.backends.gpu.prefetching import Trip, can_run_early, movable_ops
@@ -33,8 +33,7 @@ class _Feed(NamedTuple):
 def copy_dot_operands(program: Program, num_stages: int, room: int) -> None:
     """The rings take at most `room` bytes. A loop gets fewer stages, or none, if that is too little."""
     aliasing, ops = Aliasing(program), list(program.body.walk())
-    written = [op.operands[0] for op in ops if op.name in WRITES]
-    blocks = [program.body, *(nested for op in ops for nested in op.blocks)]
+    blocks = program.blocks()
     uses = Counter(value for op in ops for value in op.operands)
     uses.update(value for block in blocks for value in block.yields)
     for block, loop in [(outer, op) for outer in blocks for op in outer.ops if op.name == "for"]:
@@ -48,7 +47,7 @@ def copy_dot_operands(program: Program, num_stages: int, room: int) -> None:
             if op.name == "stage"
             and (feed := _feed_of(op, uses))
             and feed.load in movable
-            and not any(aliasing.may_alias(feed.load.operands[0], base) for base in written)
+            and not aliasing.may_be_written(feed.load.operands[0])
             and can_run_early(feed.load, body, movable)
         ]
         size = sum(cast(Buffer, feed.stage.result).bytes for feed in feeds)

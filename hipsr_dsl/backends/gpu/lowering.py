@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from hipsr_dsl.analysis.effects import WRITES, Aliasing
+from hipsr_dsl.analysis.effects import Aliasing
 from hipsr_dsl.backends.gpu.allocation import allocate_lds, room_for_rings
 from hipsr_dsl.backends.gpu.async_copies import copy_dot_operands
 from hipsr_dsl.backends.gpu.barriers import insert_barriers
@@ -55,11 +55,10 @@ def _emit_kernel(program: Program, vendor: Vendor, lds_bytes: int) -> str:
 def _parameters(program: Program) -> list[tuple[str, str, str]]:
     """A bool is passed as a byte. A tensor that nothing can write says so, which allows scalar loads."""
     aliasing = Aliasing(program)
-    written = [op.operands[0] for op in program.body.walk() if op.name in WRITES]
     parameters = []
     for argument in program.arguments:
         if isinstance(argument.spec, TensorSpec):
-            is_constant = not any(aliasing.may_alias(argument.value, base) for base in written)
+            is_constant = not aliasing.may_be_written(argument.value)
             parameters.append((GLOBAL_POINTER, "noalias readonly" if is_constant else "", argument.name))
         else:
             element = llvm_element(argument.value.type.element)
