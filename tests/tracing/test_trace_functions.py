@@ -219,9 +219,52 @@ def test_writes_to_a_diagonal_and_to_the_parts_of_complex_numbers(target):
     agree(lambda x: np.fill_diagonal(x, [1, 2], wrap=True), np.zeros((9, 3)))
 
 
-def test_a_diagonal_is_not_filled_from_what_it_overwrites():
-    with pytest.raises(hipsr.CompileError, match="from a view of the array"):
-        hipsr.trace(lambda x: np.fill_diagonal(x, x[::-1, 0]))(np.eye(3))
+def clear_through(x, mask):
+    x[mask] = False
+
+
+SQUARE = np.arange(16).reshape(4, 4)
+
+
+@pytest.mark.parametrize(
+    ("write", "array", "view"),
+    [
+        (lambda x, y: np.fill_diagonal(x, y), SQUARE, lambda x: x[::-1, 0]),
+        (clear_through, SQUARE % 3 > 0, lambda x: x.T),
+        (lambda x, y: np.take(x * 2, y, out=x[0], mode="clip"), SQUARE, lambda x: x[0, ::-1]),
+        (lambda x, y: np.argmax(y, 1, out=x[2]), SQUARE, lambda x: x[:]),
+        (lambda x, y: np.concatenate([x[2:], y], out=x), SQUARE, lambda x: x[:2]),
+        (lambda x, y: np.stack([x[1], y], out=x[:2]), SQUARE, lambda x: x[0]),
+    ],
+)
+def test_what_numpy_reads_as_it_writes_may_not_overlap_by_any_name(write, array, view):
+    agree(write, array, view(array).copy())
+    outside = view(x := array.copy())
+    (traced := hipsr.trace(write))(array.copy(), outside.copy())
+    for call in (
+        lambda: hipsr.trace(lambda x: write(x, view(x)))(x),
+        lambda: hipsr.trace(lambda x: write(x, outside))(x),
+        lambda: traced(x, outside),
+    ):
+        with pytest.raises(hipsr.CompileError, match="overlaps what is written"):
+            call()
+    np.testing.assert_array_equal(x, array)
+
+
+def test_only_out_need_be_traced():
+    agree(lambda x: np.sum(SQUARE, 0, out=x), np.zeros(4, int))
+
+
+def test_views_of_one_array_are_fine_where_the_order_cannot_matter():
+    def write(x, flags):
+        np.fill_diagonal(x[:3], x[3])
+        np.concatenate([x[1:], x[3:] * 2], out=x)
+        np.take(x[1] * 3, x[0], out=x[0], mode="clip")
+        for i in range(1, 12):
+            flags[i][flags[i - 1]] = False
+        flags[0][flags[0]] = False
+
+    agree(write, SQUARE, np.arange(60).reshape(12, 5) % 4 > 0)
 
 
 def test_empty_arrays_are_joined_and_made_complex(target):

@@ -38,6 +38,7 @@ class CallRecorder(Recorder):
         self.given: dict[TracedArray, int] = {}  # The position of each.
         self.written: dict[int, Value] = {}  # By position: what the end of the call will write.
         self.captured: dict[int, tuple[weakref.ref[Any], Memory, Value]] = {}  # By id: what was last read.
+        self.outside: weakref.WeakKeyDictionary[TracedArray, Memory] = weakref.WeakKeyDictionary()
         self.constants: set[int] = set()  # The inputs that are the same in every call of a pure function.
         self.owned: list[Value] = []  # Inputs that nothing else holds.
         self.results: list[int] = []
@@ -72,7 +73,8 @@ class CallRecorder(Recorder):
                 raise error(cause, "Pass it as an argument, or read it before the write.")
         value = self._read("captured", source, memory)
         self.constants.add(value.node.detail[0])
-        return TracedArray(value, type(source), memory.strides)
+        self.outside[array := TracedArray(value, type(source), memory.strides)] = memory
+        return array
 
     def constant(self, array: np.ndarray) -> TracedArray:
         memory = self._on_device(array)
@@ -124,6 +126,16 @@ class CallRecorder(Recorder):
         for each in (array, *aliases):
             self._mark_aliased(each)
         assign(memory.array, result)
+
+    def are_aliases(self, first: Any, second: Any) -> bool:
+        one, other = self._memory_behind(first), self._memory_behind(second)
+        return one is not None and other is not None and one.overlaps(other)
+
+    def _memory_behind(self, operand: Any) -> Memory | None:
+        if type(operand) is not TracedArray:
+            return describe("captured", operand)
+        position = self.given.get(operand.root)
+        return self.outside.get(operand.root) if position is None else self.arguments[position]
 
     def _may_write(self) -> bool:
         if self.may_write is None:
@@ -194,4 +206,5 @@ class CallRecorder(Recorder):
         for array in self.given:
             array.reload = None
         self.inputs, self.arguments, self.captured, self.evaluate = [], [], {}, None
+        self.outside.clear()
         vars(self).pop("reachable", None)

@@ -51,7 +51,7 @@ def dispatch(op: OpInfo, args: Sequence[Any], kwargs: dict[str, Any], arrays: li
         try:
             if recorder.requires_grad and sys.modules["torch"].is_grad_enabled():
                 raise unsupported("an operation that needs a gradient")
-            if op.only_reads and np.ndarray in map(type, args):
+            if (op.only_reads or "out" in kwargs) and np.ndarray in map(type, args):
                 args = [recorder.capture(each) if type(each) is np.ndarray else each for each in args]
                 arrays = [*dict.fromkeys(arrays + [each for each in args if type(each) is TracedArray])]
             recorder.has_used_sizes |= (

@@ -14,6 +14,7 @@ from hipsr_dsl.tracing.errors import unsupported
 from hipsr_dsl.tracing.numpy import indexing, prims
 from hipsr_dsl.tracing.numpy.array import Function, TracedArray, implements
 from hipsr_dsl.tracing.numpy.manipulation import axes_of
+from hipsr_dsl.tracing.numpy.overlap import require_apart
 from hipsr_dsl.tracing.numpy.prims import Value
 from hipsr_dsl.tracing.numpy.ufuncs import accumulator_for, as_value, operands_of, result_type, write_out
 from hipsr_dsl.tracing.numpy.views import Broadcast, Part
@@ -165,6 +166,7 @@ def _extreme(
 def _position(
     kind: str, a: TracedArray, axis: Any = None, out: Any = None, *, keepdims: bool = False
 ) -> TracedArray:
+    require_apart(a.recorder, out, a, f"np.{kind} of an array")
     if axis is not None and (a.ndim or axis not in (0, -1)):
         return write_out(_reduce(kind, a.value, [normalize_axis_index(axis, a.ndim)], keepdims), out)
     found = _reduce(kind, prims.reshape(a.value, (a.size,), 0), [0], keepdims=False)

@@ -15,6 +15,7 @@ from hipsr_dsl.tracing.errors import TraceValueError, error, unsupported
 from hipsr_dsl.tracing.numpy import checks, loops, prims
 from hipsr_dsl.tracing.numpy.affine import Affine, Extent, Symbol, first_varying
 from hipsr_dsl.tracing.numpy.array import IMPLEMENTATIONS, TracedArray, implements
+from hipsr_dsl.tracing.numpy.overlap import is_same_view, require_apart, require_mask_apart
 from hipsr_dsl.tracing.numpy.prims import INDEX_DTYPE, Value
 from hipsr_dsl.tracing.numpy.ufuncs import as_value, call_ufunc, operands_of, write_out
 from hipsr_dsl.tracing.numpy.views import Rearrange, Slice
@@ -202,6 +203,7 @@ def _getitem(a: TracedArray, key: Any) -> TracedArray:
 
 @implements("setitem")
 def _setitem(a: TracedArray, key: Any, new: Any) -> None:
+    require_mask_apart(a, parts_of(key))
     if is_tensor_class(type(key)) or type(key) is np.ndarray and key.dtype == np.bool_ and not np.ndim(new):
         key = a.recorder.capture(key)
     first, *rest = parts_of(key) or [...]
@@ -213,7 +215,7 @@ def _setitem(a: TracedArray, key: Any, new: Any) -> None:
         _scatter(selection, new, a.dtype, assign)
         return
     view = selection.view
-    if type(new) is TracedArray and (new.root, new.steps) == (view.root, view.steps):
+    if is_same_view(new, view):
         return  # As at the end of `a[key] += b`.
     assign(view, new)
 
@@ -323,6 +325,8 @@ def scatter_at(ufunc: np.ufunc, a: TracedArray, key: Any, operand: Any) -> None:
 @implements(np.take)
 def _take(a: Any, indices: Any, axis: int | None = None, out: Any = None, mode: str = "raise") -> Any:
     a = a if type(a) is TracedArray else indices.recorder.capture(a)
+    if mode != "raise" and not is_same_view(out, indices):  # NumPy buffers `out` if it may have to raise.
+        require_apart(a.recorder, out, indices, "np.take with an array of indices")
     a, axis = (np.ravel(a), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
     if (indices.dtype if type(indices) is TracedArray else np.asarray(indices).dtype) == np.bool_:
         indices = np.add(indices, np.int64(0))  # They are positions here, and no mask.

@@ -5,6 +5,7 @@ NumPy has accepted the arguments by now, so only what depends on the full sizes 
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from hipsr_dsl.tracing.errors import TraceValueError, error, unsupported
 from hipsr_dsl.tracing.numpy import prims
 from hipsr_dsl.tracing.numpy.array import TracedArray, implements
+from hipsr_dsl.tracing.numpy.overlap import require_apart
 from hipsr_dsl.tracing.numpy.prims import Value
 from hipsr_dsl.tracing.numpy.ufuncs import as_value, operands_of, result_type, write_out
 from hipsr_dsl.tracing.numpy.views import Broadcast, Rearrange, Reshape, is_row_major
@@ -117,6 +119,10 @@ def _concatenate(
     if len({(len(part.shape), part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
         shapes = " and ".join(str(part.shape) for part in parts)
         raise error(f"the shapes {shapes} cannot be joined along axis {axis}", kind=TraceValueError)
+    if out is not None:  # NumPy copies one after another.
+        starts = itertools.accumulate(part.shape[axis] for part in parts)
+        for start, array in zip(starts, arrays[1:], strict=False):
+            require_apart(recorder, out[(*[slice(None)] * axis, slice(start))], array, "joining an array")
     return write_out(prims.concatenate(parts, axis), out)
 
 

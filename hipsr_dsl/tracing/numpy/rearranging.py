@@ -15,6 +15,7 @@ from hipsr_dsl.tracing.errors import unsupported
 from hipsr_dsl.tracing.numpy import prims
 from hipsr_dsl.tracing.numpy.array import TracedArray, implements
 from hipsr_dsl.tracing.numpy.creation import band
+from hipsr_dsl.tracing.numpy.overlap import require_apart
 from hipsr_dsl.tracing.numpy.prims import Value
 from hipsr_dsl.tracing.numpy.ufuncs import traced
 from hipsr_dsl.tracing.numpy.views import Diagonal
@@ -118,10 +119,8 @@ def _diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
 def _fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
     if type(a) is not TracedArray:
         raise unsupported("np.fill_diagonal of an array that is not traced", "Pass it as an argument.")
-    if type(val) is TracedArray and val.root is a.root and val.size > 1:
-        raise unsupported(
-            "np.fill_diagonal from a view of the array, which NumPy reads as it writes", "Copy it."
-        )
+    if math.prod(getattr(val, "shape", ())) > 1:
+        require_apart(a.recorder, a, val, "np.fill_diagonal from an array")
     rows = np.arange(a.shape[0] if wrap else min(a.shape))
     columns = rows % (a.shape[1] + 1)  # A tall matrix starts again after a row that is left as it is.
     rows, columns = (each[columns < a.shape[1]] for each in (rows, columns))

@@ -102,6 +102,10 @@ class Recorder:
     def write(self, array: Any, new: Any) -> None:
         array.rebind(new)
 
+    def are_aliases(self, first: Any, second: Any) -> bool:
+        """Whether the real memory behind two operands, traced or not, may overlap."""
+        return False
+
     def refuse(self, refusal: HipsrError, arrays: Sequence[Any] = ()) -> HipsrError:
         """`arrays` are those that it is about."""
         if self.refusal is None:

@@ -17,6 +17,7 @@ from hipsr_dsl.tracing.numpy import checks, prims, statistics
 from hipsr_dsl.tracing.numpy.array import TracedArray
 from hipsr_dsl.tracing.numpy.dispatch import OpInfo, dispatch
 from hipsr_dsl.tracing.numpy.op_table import GATHER, SET_ITEM
+from hipsr_dsl.tracing.numpy.overlap import require_mask_apart
 from hipsr_dsl.tracing.numpy.prims import Value
 from hipsr_dsl.tracing.numpy.views import dense_strides
 
@@ -125,6 +126,8 @@ def _reduce(name: str, mask: Value, x: Any, axis: int | None) -> Any:
 
 def index(array: TracedArray, key: Sequence[Any], new: Sequence[Any], arrays: list[TracedArray]) -> Any:
     """`array[key]`, or with something `new` an assignment to it. The key has a traced mask."""
+    if new:
+        require_mask_apart(array, key)
     mask, *rest = key
     is_leading = (
         type(mask) is TracedArray
