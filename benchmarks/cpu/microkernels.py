@@ -17,14 +17,17 @@ from hipsr_dsl.backends.cpu.dot.microkernels import MICROKERNELS
 from hipsr_dsl.core.targets import host_cpu
 
 SIDE = 1024
+# With those that the table keeps for another vendor, to show whether it is right to.
+AVAILABLE = [each for kernel in MICROKERNELS if (each := kernel._replace(vendor="")).is_for(host_cpu())]
 CONTESTS = [  # The operands, the result, and the micro-kernels that can multiply them.
-    (torch.int8, torch.int32, ["sdot", "pairs", "multiply-add"]),
+    (torch.bfloat16, torch.bfloat16, ["vdpbf16ps", "fma"]),
+    (torch.int8, torch.int32, ["vpdpbusd", "sdot", "pairs", "multiply-add"]),
 ]
 
 
 def speeds(name, a, w, dtype):
     """Operations a second, for `a @ w` and `a @ w.T`."""
-    lowering.MICROKERNELS = [each for each in MICROKERNELS if each.name == name]
+    lowering.MICROKERNELS = [each for each in AVAILABLE if each.name == name]
     products.matmul_kernel = hipsr.kernel(products.matmul_kernel.__wrapped__)
     with tempfile.TemporaryDirectory() as os.environ["HIPSR_CACHE_DIR"]:
         for b in (w, w.T):
@@ -38,7 +41,7 @@ def speeds(name, a, w, dtype):
 def main():
     os.environ["HIPSR_NUM_THREADS"] = "1"
     recycle_freed_memory()
-    available = {each.name for each in MICROKERNELS if each.feature in {"", *host_cpu().features}}
+    available = {each.name for each in AVAILABLE}
     print(
         f"{host_cpu().model}\n\n| Operands | Micro-kernel | `a @ w`, Gop/s | `a @ w.T` |\n|---|---|---|---|"
     )

@@ -22,18 +22,23 @@ class MicroKernel(NamedTuple):
     left: str  # What the operand is converted to as it is packed. "u8" is a byte with no sign.
     right: str
     feature: str = ""
+    vector_bytes: int = 0  # If it is for only one width.
+    vendor: str = ""  # If it is a gain on only one maker's processors.
 
     @property
     def depth(self) -> int:
         """How many products one instruction adds to each sum."""
         return Type(self.accumulator).bits // Type(self.right).bits
 
+    def is_for(self, target: CpuTarget) -> bool:
+        is_there = self.feature in {"", *target.features} and self.vector_bytes in (0, target.vector_bytes)
+        return is_there and target.model.startswith(self.vendor)
+
     def suits(self, dot: Op, target: CpuTarget) -> bool:
         depth, width = dot[RIGHT].shape[-2:]
-        is_there = self.feature in {"", *target.features}
         fills_words = self.depth == 1 or depth % self.depth == 0 and width >= _FEWEST_WORDS
         fits = _holds(self.right, dot[RIGHT]) and (_holds(self.left, dot[LEFT]) or self.needs_bias(dot))
-        return is_there and dot.result.type.element == self.accumulator and fills_words and fits
+        return self.is_for(target) and dot.result.type.element == self.accumulator and fills_words and fits
 
     def needs_bias(self, dot: Op) -> bool:
         """Whether the left operand is bytes of the other signedness, which moving them by 128 mends."""
@@ -42,8 +47,14 @@ class MicroKernel(NamedTuple):
 
 
 MICROKERNELS = [  # The first that suits is taken.
+    # It does the work of two multiply-adds. Zen 4 and 5 take as long over it as over one, and Intel as four.
+    MicroKernel("vdpbf16ps", "f32", "bf16", "bf16", "avx512_bf16", 64, vendor="AuthenticAMD"),
     MicroKernel("fma", "f32", "f32", "f32"),
     MicroKernel("fma", "f64", "f64", "f64"),
+    MicroKernel("vpdpbusd", "i32", "u8", "i8", "avx512_vnni", 64),
+    MicroKernel("vpdpbusd", "i32", "u8", "i8", "avx_vnni", 32),
+    MicroKernel("vpdpbusd-swapped", "i32", "i8", "u8", "avx512_vnni", 64),
+    MicroKernel("vpdpbusd-swapped", "i32", "i8", "u8", "avx_vnni", 32),
     MicroKernel("sdot", "i32", "i8", "i8", "asimddp"),
     MicroKernel("udot", "i32", "u8", "u8", "asimddp"),
     MicroKernel("pairs", "i32", "i16", "i16", "avx2"),

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
 
+from hipsr_dsl.backends.cpu.emit.dot_operands import Operand, each_iteration
 from hipsr_dsl.backends.cpu.emit.evaluator import Evaluator
-from hipsr_dsl.backends.cpu.emit.frame import Frame, held_as
-from hipsr_dsl.backends.cpu.emit.instructions import INSTRUCTIONS
+from hipsr_dsl.backends.cpu.emit.frame import Frame
+from hipsr_dsl.backends.cpu.emit.instructions import FALLBACKS, INSTRUCTIONS
 from hipsr_dsl.backends.cpu.emit.live_extents import live_extent
 from hipsr_dsl.backends.cpu.emit.prefetching import NextTile, fetch_shares
-from hipsr_dsl.backends.cpu.emit.unpacked import whereabouts_of
+from hipsr_dsl.backends.cpu.emit.subnormals import meets_no_subnormal
 from hipsr_dsl.backends.cpu.ops import BATCH, BIASED, BLOCK, MICROKERNEL
-from hipsr_dsl.backends.cpu.storage import stride
 from hipsr_dsl.backends.llvm import builder as llvm
 from hipsr_dsl.backends.llvm.elementwise import element_constant
-from hipsr_dsl.tile.analysis.elements import Element, beneath_views, inputs
+from hipsr_dsl.tile.analysis.elements import inputs
 from hipsr_dsl.tile.ir import Op
 from hipsr_dsl.tile.ops import LEFT, RIGHT
 
@@ -28,6 +24,7 @@ _FEWEST_UNROLLED_PRODUCTS = 32
 _DEEPEST_UNROLL = 8
 _PRODUCTS_PER_PREFETCH = 384
 _MANY_DOTS = 5  # From here on, compiling them is what users wait for, and each gets one height of block.
+_FALLBACK_ROWS = 4  # Widened factors take registers of their own.
 _BIASED_ZEROS = llvm.i32(0x80808080)
 
 
@@ -36,7 +33,14 @@ def emit_microkernel(frame: Frame, op: Op, next_tiles: list[NextTile], iteration
     shape, kernel = op.result.shape, _MicroKernel(frame, op, next_tiles, iterations)
     needed = [live_extent(frame, op.result, len(shape) - back) for back in (2, 1)]
     with frame.loops(shape, range(len(shape) - 2)) as counters:
-        kernel.emit(list(counters.values()), *needed)
+        batch = list(counters.values())
+        if op[MICROKERNEL] in FALLBACKS:
+            with frame.code.when(meets_no_subnormal(frame, op, batch, iterations)) as otherwise:
+                kernel.emit(batch, *needed)
+                otherwise()
+                _Fallback(frame, op, iterations).emit(batch, *needed)
+        else:
+            kernel.emit(batch, *needed)
 
 
 def _split_evenly(extent: int, most: int) -> list[tuple[int, int, int]]:
@@ -92,21 +96,13 @@ class _MicroKernel:
         if not self.op[BIASED]:
             return [zero] * vectors
         totals = [code.variable(zero) for _ in range(vectors)]
-        with self.each_iteration() as frame:
-            right = _Operand.at(frame, inputs(self.op)[1], corner)
+        with each_iteration(self.frame, self.iterations) as frame:
+            right = Operand.at(frame, inputs(self.op)[1], corner)
             with code.count(0, self.depth) as k:
                 for vector, total in enumerate(totals):
                     words = right.load(code, k, vector * lanes, lanes)
                     total.set(self.instruction(code, code.splat(_BIASED_ZEROS, lanes), words, total.get()))
         return [code.sub(zero, total.get()) for total in totals]
-
-    @contextlib.contextmanager
-    def each_iteration(self) -> Iterator[Frame]:
-        code, frame = self.code, self.frame
-        with code.count(code.sub(llvm.i64(1), self.iterations), 1) as age:
-            yield dataclasses.replace(
-                frame, slots={x: code.add(slot, age) for x, slot in frame.slots.items()}
-            )
 
     def emit_block(self, corner: list[llvm.Value], rows: int, columns: int, starts: list[llvm.Value]) -> None:
         frame, code, lanes = self.frame, self.code, self.op[BLOCK].lanes
@@ -120,7 +116,7 @@ class _MicroKernel:
         cells = [cell(row, start) for row in range(rows) for start in range(0, columns, lanes)]
         # Summing apart from the addend keeps the rounding error of a long loop small.
         totals = [[code.variable(start) for start in starts] for _ in range(rows)]
-        with self.each_iteration() as iteration:
+        with each_iteration(self.frame, self.iterations) as iteration:
             self.accumulate(iteration, corner, totals)
         for each, result in zip(cells, [total.get() for total in itertools.chain(*totals)], strict=True):
             addend = inputs(self.op)[2]
@@ -131,8 +127,8 @@ class _MicroKernel:
 
     def accumulate(self, frame: Frame, corner: list[llvm.Value], totals: list[list[llvm.Variable]]) -> None:
         code, (*batch, top, first_column), zero = self.code, corner, llvm.i64(0)
-        left = _Operand.at(frame, inputs(self.op)[0], [*batch, top, zero])
-        right = _Operand.at(frame, inputs(self.op)[1], [*batch, zero, first_column])
+        left = Operand.at(frame, inputs(self.op)[0], [*batch, top, zero])
+        right = Operand.at(frame, inputs(self.op)[1], [*batch, zero, first_column])
         with code.count(0, self.depth, self.trip_depth) as trip:
             fetch_shares(code, self.next_tiles, self.trips_done, self.trips)
             with code.count(0, self.trip_depth, self.unroll) as step:
@@ -143,7 +139,7 @@ class _MicroKernel:
                     self.add_outer_product(*operands, k, totals)
 
     def add_outer_product(
-        self, left: _Operand, right: _Operand, k: int, totals: list[list[llvm.Variable]]
+        self, left: Operand, right: Operand, k: int, totals: list[list[llvm.Variable]]
     ) -> None:
         code, lanes = self.code, self.op[BLOCK].lanes
         vectors = [right.load(code, k, each * lanes, lanes) for each in range(len(totals[0]))]
@@ -153,29 +149,11 @@ class _MicroKernel:
                 total.set(self.instruction(code, factor, values, total.get()))
 
 
-class _Operand(NamedTuple):
-    """A matrix in scratch, or one panel of it."""
+class _Fallback(_MicroKernel):
+    """Stands in for an instruction that would flush a subnormal. That is rare, so its code is short."""
 
-    start: llvm.Value
-    element: str
-    row_stride: llvm.Value
-    column_stride: llvm.Value
-
-    @classmethod
-    def at(cls, frame: Frame, operand: Element, corner: list[llvm.Value]) -> _Operand:
-        code, (tile, point) = frame.code, beneath_views(operand)
-        if tile in frame.whereabouts:
-            start, row_stride = whereabouts_of(frame, tile)
-            return cls(start, held_as(tile), row_stride, llvm.i64(1)).moved(code, *corner)
-        start = frame.address(tile, Evaluator(frame, dict(enumerate(corner))).indices(point))
-        steps = {each.axis: stride(tile, axis) for axis, each in enumerate(point)}
-        row_stride, column_stride = (llvm.i64(steps.get(len(corner) - back, 0)) for back in (2, 1))
-        # Seeing through to the outer loops, LLVM would spend most of its time on these addresses.
-        return cls(code.hidden(start), held_as(tile), row_stride, column_stride)
-
-    def moved(self, code: llvm.Function, rows: llvm.Value | int, columns: llvm.Value | int) -> _Operand:
-        start = code.offset(self.start, self.element, code.mul(self.row_stride, rows))
-        return self._replace(start=code.offset(start, self.element, code.mul(self.column_stride, columns)))
-
-    def load(self, code: llvm.Function, row: llvm.Value | int, column: int, lanes: int) -> llvm.Value:
-        return code.load(llvm.vector_of(self.element, lanes), self.moved(code, row, column).start)
+    def __init__(self, frame: Frame, op: Op, iterations: llvm.Value) -> None:
+        super().__init__(frame, op, [], iterations)
+        height = op.result.shape[-2]
+        self.instruction, self.unroll = FALLBACKS[op[MICROKERNEL]], 1
+        self.row_runs = [(0, height, math.gcd(height, _FALLBACK_ROWS))]
