@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from hipsr_dsl.errors import HipsrError
 from hipsr_dsl.host import cpuid
-from hipsr_dsl.host.memory import C_LIBRARY
+from hipsr_dsl.host.memory import C_LIBRARY, THIS_PROCESS
 from hipsr_dsl.host.platforms import REQUIREMENT, SYSTEM, TRIPLES, Platform
 
 
@@ -79,7 +79,14 @@ def has_unequal_cores() -> bool:
 
 
 def usable_cores() -> int:
-    return min(len(os.sched_getaffinity(0)), _quota()) if SYSTEM == "linux" else os.cpu_count() or 1
+    if SYSTEM == "linux":
+        return min(len(os.sched_getaffinity(0)), _quota())
+    if SYSTEM == "windows":  # A mask covers one group of at most 64 cores, so only a narrowed one is a limit.
+        allowed, present = ctypes.c_size_t(), ctypes.c_size_t()
+        C_LIBRARY.GetProcessAffinityMask(THIS_PROCESS, ctypes.byref(allowed), ctypes.byref(present))
+        if 0 != allowed.value != present.value:
+            return allowed.value.bit_count()
+    return os.cpu_count() or 1
 
 
 @functools.cache

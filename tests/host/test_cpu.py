@@ -4,13 +4,14 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 import numpy as np
+import psutil
 import pytest
 from systems import needs_linux
 
 import hipsr_dsl as hipsr
 import hipsr_dsl.language as tl
 from hipsr_dsl.core.targets import TARGETS, CpuTarget, find_target, host_cpu
-from hipsr_dsl.host import cpuid
+from hipsr_dsl.host import cpu, cpuid
 from hipsr_dsl.jit import launchers
 from hipsr_dsl.launcher.abi import CpuCode, CpuLaunch
 
@@ -100,3 +101,14 @@ def test_inline_assembly_compiles_on_a_machine_of_another_architecture(name, mon
     first_argument = "%rcx" if name.endswith("windows") else "%rdi"
     assert "vmovntdq" in compiled.asm["isa"] and f"({first_argument})" in compiled.asm["isa"]
     assert compiled.binary.startswith(b"\x7fELF")
+
+
+@pytest.mark.skipif(host_cpu().system == "macos", reason="it has no affinity masks")
+def test_threads_are_as_many_as_the_cores_that_the_process_may_use():
+    process = psutil.Process()
+    cores = process.cpu_affinity()
+    process.cpu_affinity(cores[-1:])
+    try:
+        assert cpu.usable_cores() == 1
+    finally:
+        process.cpu_affinity(cores)
