@@ -47,7 +47,7 @@ def unseal(kind: str, data: bytes) -> dict[str, Any]:
 
 def write_atomically(path: Path, data: bytes, mode: int) -> None:
     """Write aside, then rename. There is no `fsync`: what a power cut leaves behind fails its checksum."""
-    partial = path.with_name(f"{path.name}.{os.urandom(6).hex()}{PARTIAL_SUFFIX}")
+    partial = Path(f"{path}.{os.urandom(6).hex()}{PARTIAL_SUFFIX}")
     try:
         with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(data)

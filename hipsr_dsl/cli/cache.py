@@ -8,6 +8,7 @@ import difflib
 import fnmatch
 import math
 import re
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -198,7 +199,7 @@ def _verify(store: Store, arguments: Arguments) -> int:
         print_json({"checked": len(files), "damaged": listed})
     else:
         for file, problem in damaged.items():
-            print(f"{file.path} {problem}{' (removed)' * (file in removed)}")
+            print_message(f"{file.path} {problem}{' (removed)' * (file in removed)}", sys.stdout)
         print(f"Checked {counted(len(files), 'file')}: {len(damaged) or 'none'} damaged.")
     return int(len(damaged) > len(removed))
 

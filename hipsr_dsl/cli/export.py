@@ -33,6 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.output.is_dir():
+        raise HipsrError(f"cannot write {arguments.output}: it is a directory")
     parts = []
     for target in scripts.targets_in(arguments) or [None]:  # type: ignore[list-item]
         part, failed = scripts.observe(arguments, target, Exporter(target, general=not arguments.exact))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from hipsr_dsl import compiler
-from hipsr_dsl.cli.text import write_as_file
+from hipsr_dsl.cli.text import print_message, write_as_file
 from hipsr_dsl.core.pass_runner import pass_name
 from hipsr_dsl.core.signature import Options
 from hipsr_dsl.core.targets import find_target
@@ -93,7 +93,7 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.verify_diagnostics:
             diagnostics = mismatches(part, name, first_line, diagnostics)
         for found in diagnostics:
-            sys.stderr.writelines(_render(found, name, lines))
+            _report(found, name, lines)
         failed |= any(found.severity == "error" for found in diagnostics)
         outputs.append(output)
     printed = f"{_MARKER}\n".join(outputs)
@@ -177,15 +177,15 @@ def _check_kernel(module: mlir.ir.Module) -> None:
         raise InvalidIR(Diagnostic("error", refusal.cause, refusal.frames)) from None
 
 
-def _render(found: Diagnostic, name: str, lines: list[str]) -> Iterator[str]:
+def _report(found: Diagnostic, name: str, lines: list[str]) -> None:
     place = found.frames[-1] if found.frames else None
     where = f"{place.file}:{place.line}:{place.column + 1}" if place else name
-    yield f"{where}: {found.severity}: {found.message}\n"
+    print_message(f"{where}: {found.severity}: {found.message}")
     if place and place.file == name and 1 <= place.line <= len(lines):
         line = lines[place.line - 1]
-        yield f"{line.expandtabs()}\n{' ' * len(line[: place.column].expandtabs())}^\n"
+        print(f"{line.expandtabs()}\n{' ' * len(line[: place.column].expandtabs())}^", file=sys.stderr)
     for note in found.notes:
-        yield from _render(note, name, lines)
+        _report(note, name, lines)
 
 
 def _write(path: Path, data: bytes) -> None:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import linecache
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from html import escape
 from typing import NamedTuple
 
 from hipsr_dsl.backends.amd.clocks import Unit
 from hipsr_dsl.cli.terminal import counted, print_table, size_text
+from hipsr_dsl.cli.text import print_message
 from hipsr_dsl.jit.profiling import LineCost, Profile
 
 _HEADINGS = [
@@ -85,7 +87,7 @@ def _figure(number: float) -> str:
 
 
 def print_report(report: Report) -> None:
-    print(report.title, *report.summary, "", sep="\n")
+    print_message("\n".join([report.title, *report.summary, ""]), sys.stdout)
     if report.rows:
         print_table([row.cells for row in report.rows], _HEADINGS, optional=["scalar clocks", "instructions"])
         print()

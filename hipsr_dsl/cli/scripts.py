@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from hipsr_dsl import settings
-from hipsr_dsl.cli.text import escape_what_cannot_be_encoded
+from hipsr_dsl.cli.text import escape_what_cannot_be_encoded, print_message
 from hipsr_dsl.core.source_lines import has_inline_assembly
 from hipsr_dsl.core.targets import GpuTarget, Target, find_target
 from hipsr_dsl.errors import CompileError, DeviceError, HipsrError, OutOfResources, StaticAssertionError
@@ -88,7 +88,8 @@ def observe(
             "errors": "replace",
         }
         with subprocess.Popen(command, env=environment, **output) as worker:  # type: ignore[call-overload]
-            sys.stderr.writelines(worker.stdout)
+            for line in worker.stdout:
+                print_message(line.removesuffix("\n"))
         if not answer.exists():
             raise HipsrError(f"the scripts' process ended early, with status {worker.returncode}")
         if isinstance(outcome := pickle.loads(answer.read_bytes()), HipsrError):

@@ -57,16 +57,28 @@ def _excess(widths: Sequence[int], room: int) -> int:
 
 
 def _widths(columns: Sequence[Sequence[str]], room: int) -> list[int]:
-    """Each column gives up what the last one needs, down to its widest word. The last takes what is left."""
+    """Each column gives up what the last one needs, down to its widest word. The last takes what is left.
+
+    If even the last heading has no room then, the widest column lets its longest words stick out.
+    """
     widths = [_widest_line(column) for column in columns]
     for at, column in enumerate(columns[:-1]):
         widths[at] = max(widths[at] - max(_excess(widths, room), 0), _widest_word(column))
+    if (excess := _excess([*widths[:-1], _widest_word(columns[-1][:1])], room)) > 0 and widths[:-1]:
+        at = widths.index(max(widths[:-1]))
+        words = [_widest_word([cell]) for cell in columns[at]]
+        widths[at] = max((each for each in words if each <= widths[at] - excess), default=min(words))
     return [*widths[:-1], room - sum(width + _GAP for width in widths[:-1])]
 
 
 def _lines_of_row(cells: Sequence[str], widths: Sequence[int], room: int) -> Iterator[Text]:
-    """A last cell with a word that is too wide for its column goes under the others."""
+    """A word that sticks out of its column ends the line. In the last column, it goes under the others."""
     *leading, last = cells
+    for after, (cell, width) in enumerate(zip(leading, widths, strict=False), 1):
+        if _widest_word([cell]) > width and any(cells[after:]):
+            yield from _lines_of_row([*cells[:after], *[""] * len(cells[after:])], widths, room)
+            yield from _lines_of_row([*[""] * after, *cells[after:]], widths, room)
+            return
     beside, below = (last, "") if _widest_word([last]) <= widths[-1] else ("", last)
     for first, *others in zip_longest(*map(wrap, [*leading, beside], widths), fillvalue=""):
         line = Text.assemble((first, "cyan"))

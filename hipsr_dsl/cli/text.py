@@ -30,7 +30,8 @@ def print_message(text: str, file: TextIO | None = None) -> None:
     file = file or sys.stderr
     width = shutil.get_terminal_size().columns if file.isatty() else sys.maxsize
     for line in text.split("\n"):
-        print(*([line] if line[:1].isspace() else wrap(line, width)), sep="\n", file=file)
+        is_kept = line[:1].isspace() or width_of(line) <= width
+        print(*([line] if is_kept else wrap(line, width)), sep="\n", file=file)
 
 
 def wrap(text: str, width: int) -> Iterator[str]:

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from systems import needs_amd_assembler
 
 from hipsr_dsl.cli import main
 
@@ -40,6 +41,7 @@ def test_each_variant_is_reported_once_for_each_target(check):
     assert all(finding["resources"]["vgprs"] > 0 for finding in findings)
 
 
+@needs_amd_assembler
 def test_a_script_goes_on_past_inline_assembly_and_is_told_that_it_did_not_run(check):
     reverse = """@hipsr.kernel
 def reverse(x):

@@ -67,6 +67,47 @@ def test_tables_wrap_between_words(console, columns):
     assert sorted(text.split()[3:]) == sorted(" ".join(sum(rows, [])).split())
 
 
+@pytest.mark.parametrize("at", [0, 1])
+def test_a_long_name_gets_a_line_of_its_own_and_the_figures_stay_under_their_headings(console, at):
+    headings = ["target", "VGPRs", "spills", "LDS", "occupancy", "result", "constants"]
+    figures = ["gfx942", "41", "0", "65536", "8", "ok", "N=64"]
+    names = ["kernel", "fused_linear_cross_entropy_forward_kernel", "add"]
+    headings, *rows = (
+        [*row[:at], name, *row[at:]] for name, row in zip(names, [headings, figures, figures], strict=True)
+    )
+    top, name, rest, short = console(lambda: print_table(rows, headings), 80).decode().splitlines()
+    assert len(top) <= 80 and top.split() == headings and (name + rest).split() == rows[0]
+    assert name.index("fused") == short.index("add") == top.index("kernel")
+    assert rest.index("65536") == short.index("65536") == top.index("LDS")
+
+
+def test_reports_and_diagnostics_wrap_between_words(console, python, tmp_path):
+    script = """
+@hipsr.kernel
+def fused_linear_cross_entropy_forward(x, BLOCK_SIZE_VOCABULARY: tl.constexpr):
+    tl.store(x, 1)
+
+fused_linear_cross_entropy_forward[(1,)](np.zeros(1), BLOCK_SIZE_VOCABULARY=32768)
+raise SystemExit("unbroken " * 20)
+"""
+    (path := tmp_path / "a.py").write_text(python.prelude + script)
+    text = console(hipsr_command("profile", path, "--target", "gfx942"), 80).decode()
+    assert "Bound by" in text and text.split().count("unbroken") == 20
+    text += console(hipsr_command("opt", path), 80).decode()
+    assert "is unknown" in " ".join(text.split())
+    assert [line for line in text.splitlines() if len(line) > 80 and " " in line] == []
+
+
+def test_a_directory_is_no_place_for_a_bundle(console, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert (
+        console(hipsr_command("export", "a.py", "-o", ".")) == b"error: cannot write .: it is a directory\n"
+    )
+    with pytest.raises(OSError):
+        hipsr.export(größe_α.compile(np.ones(1)), ".", general=False)
+    assert not os.listdir()
+
+
 def test_columns_line_up_after_wide_characters(console):
     text = console(lambda: print_table([["加法", "a"], ["e\u0301", "b"], ["add", "c"]])).decode()
     assert text.splitlines() == ["加法  a", "e\u0301     b", "add   c"]
