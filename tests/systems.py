@@ -8,6 +8,8 @@ import sys
 import numpy as np
 import pytest
 
+from hipsr_dsl.host import linker
+
 HAS_LONG_DOUBLE = np.finfo(np.longdouble).nmant > np.finfo(np.float64).nmant
 QUOTE = "'" if sys.platform == "win32" else '"'  # The most awkward one that a file's name may have.
 
@@ -15,6 +17,7 @@ needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system can
 needs_linux = pytest.mark.skipif(
     sys.platform != "linux", reason="it needs Linux's /proc, /dev, loader or binaries"
 )
+needs_amd_assembler = pytest.mark.skipif(not linker.HAS_AMD_ASSEMBLER, reason="macOS has no AMD assembler")
 needs_modes = pytest.mark.skipif(sys.platform == "win32", reason="files have no modes here")
 
 

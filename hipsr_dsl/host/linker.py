@@ -13,6 +13,7 @@ from hipsr_dsl.errors import CompileError
 from hipsr_dsl.host.memory import memory_file
 from hipsr_dsl.host.platforms import SYSTEM
 
+HAS_AMD_ASSEMBLER = SYSTEM != "macos"  # IREE builds its LLVM for macOS without that back end.
 _FLAGS = ("-flavor", "gnu", "-shared", "-Bsymbolic", "--threads=1")
 _DETACHED_PROCESS = 8  # Under a program with no console, Windows would flash one up for each link.
 

@@ -2,6 +2,7 @@ import re
 
 import numpy as np
 import pytest
+from systems import needs_amd_assembler
 
 import hipsr_dsl as hipsr
 import hipsr_dsl.language as tl
@@ -29,8 +30,8 @@ AMD, PTX = "v_rcp_f32 $0, $2\nv_bfrev_b32 $1, $3", "rcp.approx.f32 $0, $2; brev.
 @pytest.mark.parametrize(
     ("target", "text", "constraints", "opcode", "count"),
     [
-        ("gfx942", AMD, "=&v,=v,v,v", "v_rcp_f32", 2),
-        ("gfx1100", AMD, "=v,=v,0,s", "v_rcp_f32", 4),
+        pytest.param("gfx942", AMD, "=&v,=v,v,v", "v_rcp_f32", 2, marks=needs_amd_assembler),
+        pytest.param("gfx1100", AMD, "=v,=v,0,s", "v_rcp_f32", 4, marks=needs_amd_assembler),
         ("sm_90", PTX, "=f,=r,f,r", "rcp.approx.f32", 4),
     ],
 )
@@ -38,6 +39,7 @@ def test_it_runs_once_for_each_element_on_its_own_gpu(target, text, constraints,
     assert compiled(target, text, constraints).asm["isa"].count(opcode) == count
 
 
+@needs_amd_assembler
 def test_narrow_elements_share_a_register():
     text = "v_pk_mul_f16 $0, $3, $3\nv_mov_b32 $1, $4\nv_mov_b32 $2, $5"
     isa = compiled("gfx942", text, "=&v,=&v,=&v,v,v,v", 2, np.float16).asm["isa"]
@@ -50,7 +52,10 @@ def test_narrow_elements_share_a_register():
     [
         ("cpu", AMD, "=v,=v,v,v", {}, "is for AMD GPUs, and is not portable to cpu"),
         ("gfx942", PTX, "=f,=r,f,r", {}, "is for NVIDIA GPUs"),
-        ("gfx942", "v_permlane64_b32 $0, $2", "=v,=v,v,v", {}, "not valid for gfx942: .*not supported"),
+        pytest.param(
+            *("gfx942", "v_permlane64_b32 $0, $2", "=v,=v,v,v", {}, "not valid for gfx942: .*not supported"),
+            marks=needs_amd_assembler,
+        ),
         ("gfx942", AMD, "=v,=v,r,v", {}, "'r' names a register that all lanes share"),
         ("gfx942", AMD, "=s,=v,0,v", {}, "'s' names a register that all lanes share"),
         ("gfx942", AMD, "=v,v,v", {}, "2 output and 2 input"),
@@ -62,6 +67,12 @@ def test_narrow_elements_share_a_register():
 def test_what_cannot_be_assembled_is_an_error_at_its_line(target, text, constraints, more, message):
     with pytest.raises(hipsr.CompileError, match=f"(?s){message}.*low, high = "):
         compiled(target, text, constraints, **more)
+
+
+def test_macos_says_that_it_cannot_assemble_for_amd(monkeypatch):
+    monkeypatch.setattr("hipsr_dsl.host.linker.HAS_AMD_ASSEMBLER", False)
+    with pytest.raises(hipsr.CompileError, match="(?s)macOS has no assembler.*low, high = "):
+        compiled("gfx1201", AMD, "=&v,=v,v,v")
 
 
 def test_the_simulator_refuses_it(monkeypatch):

@@ -23,6 +23,7 @@ from hipsr_dsl.core.signature import Options
 from hipsr_dsl.core.source_lines import has_inline_assembly
 from hipsr_dsl.core.targets import GpuTarget
 from hipsr_dsl.errors import CompileError
+from hipsr_dsl.host import linker
 from hipsr_dsl.tile.ir import Program
 from hipsr_dsl.tile.ops import ASSEMBLY
 
@@ -58,11 +59,13 @@ def _compile(source: str, program: Program, vendor: Amd) -> Output:
 
 
 def _assembled(text: str, program: Program, target: GpuTarget) -> bytes:
+    ops = program.body.walk("inline_asm")
+    if not linker.HAS_AMD_ASSEMBLER:
+        raise ops[0].error("macOS has no assembler for AMD's inline assembly. Compile it on Linux or Windows")
     try:
         return binary(text, target)
     except CompileError as error:
         reasons = re.findall(r"error: (?:<inline asm>[:\d]* )?(.*(?:\n[ \t]*[sv]_.*)?)", error.cause)
-        ops = program.body.walk("inline_asm")
         blamed = next(
             (op for op in ops if all(word in error.cause for word in op[ASSEMBLY].split()[:1])), ops[0]
         )

@@ -119,6 +119,7 @@ def test_a_checkpointed_attention_that_asks_for_a_gpus_kernel():
     torch.testing.assert_close(*(torch.autograd.grad(each.sum(), q) for each in results))
 
 
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS has no AMD assembler")
 def test_a_kernel_with_the_gpus_assembly_takes_the_cpus_branch():
     @triton.jit
     def double(x):
