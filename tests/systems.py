@@ -12,6 +12,8 @@ from hipsr_dsl.host import linker
 
 HAS_LONG_DOUBLE = np.finfo(np.longdouble).nmant > np.finfo(np.float64).nmant
 QUOTE = "'" if sys.platform == "win32" else '"'  # The most awkward one that a file's name may have.
+UNDER_WINE = sys.platform == "win32" and hasattr(ctypes.windll.ntdll, "wine_get_version")
+UNDER_QEMU = "QEMU_LD_PREFIX" in os.environ
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
 needs_linux = pytest.mark.skipif(

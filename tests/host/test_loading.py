@@ -5,7 +5,7 @@ import gc
 from pathlib import Path
 
 import pytest
-from systems import needs_linux
+from systems import UNDER_QEMU, needs_linux
 
 import hipsr_dsl as hipsr
 from hipsr_dsl.backends.llvm import toolchain
@@ -66,6 +66,7 @@ def test_only_code_is_executable_and_it_is_freed_with_its_image():
 
 
 @pytest.mark.skipif(host_cpu().system == "macos", reason="it has no GPU's runtime to look for")
+@pytest.mark.skipif(UNDER_QEMU, reason="/proc/self/status counts QEMU's own libraries, not the program's")
 def test_a_library_is_noticed_once_it_is_loaded(python):
     script = """
 import ctypes

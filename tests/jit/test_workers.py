@@ -6,6 +6,7 @@ import pickle
 import cloudpickle
 import numpy as np
 import pytest
+from systems import UNDER_WINE
 
 import hipsr_dsl as hipsr
 import hipsr_dsl.language as tl
@@ -137,6 +138,8 @@ POOLS = {
 @pytest.mark.parametrize("library", POOLS)
 def test_a_pool_of_workers(library, python):
     pytest.importorskip(library)
+    if library == "joblib" and UNDER_WINE:
+        pytest.skip("joblib wakes its threads with empty messages, which Wine's pipes lose")
     main = f"\nif __name__ == '__main__':\n    import {library}{POOLS[library]}"
     assert python(SCRIPT + main) == EXPECTED
 
