@@ -13,6 +13,7 @@ from hipsr_dsl.backends.cpu.emit import avx512
 from hipsr_dsl.backends.cpu.emit.kernel import write_kernel
 from hipsr_dsl.backends.cpu.ops import NEST
 from hipsr_dsl.backends.cpu.passes import materialise
+from hipsr_dsl.backends.cpu.passes.exact_roundings import skip_exact_roundings
 from hipsr_dsl.backends.cpu.passes.fusion import fuse_nests
 from hipsr_dsl.backends.cpu.passes.in_place import update_in_place
 from hipsr_dsl.backends.cpu.passes.interleaving import interleave_joins, merge_strided_stores
@@ -54,6 +55,7 @@ TILE_PASSES = [
     lower_sorts,
     materialise.materialise_required,
     lower_dots,
+    skip_exact_roundings,
     materialise.bound_lazy_depth,
     materialise.materialise_expensive,
     materialise.materialise_overwritten_loads,
