@@ -18,8 +18,10 @@ class Poll(enum.IntEnum):
     STRAY = 4  # A write was about to leave its allocation. The kernel returns.
 
 
-# The words that a thread shares with a kernel's CPU code for the length of a launch. All but two start as 0.
-WATCH_FIELDS = ("poll", "threads", "is_gathering", "stray_site", "stray_parameter")
+# The words that a thread shares with a kernel's CPU code for the length of a launch. `poll` and `hold`
+# are functions, and `hold` is null unless the launch may lock stripes of its tensors.
+WATCH_FIELDS = ("poll", "threads", "is_gathering", "stray_site", "stray_parameter", "hold", "held_lock")
+STRIPE_BYTES = 4096  # One lock covers an aligned stripe of memory.
 
 
 @dataclass(frozen=True)

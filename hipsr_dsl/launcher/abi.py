@@ -8,6 +8,7 @@ from hipsr_dsl.core.artifact import WATCH_FIELDS
 from hipsr_dsl.errors import HipsrError
 
 MAX_RESIDENT_PROGRAMS = 1024  # That many can wait for each other, on the CPU and on the simulator.
+LEAST_LOCKED_BYTES = 1 << 16  # For less, asking whose memory it is takes longer than locks save.
 DEADLOCK_MESSAGE = (
     f"all the programs that can run at once, up to {MAX_RESIDENT_PROGRAMS:,}, are waiting, and others have "
     "yet to start. Launch fewer programs, or let each wait only for earlier ones"
@@ -47,6 +48,8 @@ class CpuCode(Structure):
         ("memory_behind", py_object),  # Gives the bounds of the allocation that an array is a view of.
         ("raise_stray", py_object),  # Takes a site and the number of a parameter.
         ("nanoseconds_per_work", c_double),
+        ("locks", c_int64),  # Whether it can update rows under locks.
+        ("is_unshared", py_object),  # Tells whether no other process can reach a tensor's memory.
         ("last_sizes", c_int64),
         ("skew", c_int64),  # Rises with each launch that leaves threads idle, and falls slowly otherwise.
     ]
@@ -87,6 +90,7 @@ class CpuLaunch(Structure):
         ("prefers_openmp", c_int64),
         ("tensor_bytes", c_int64),
         ("sizes", c_int64),  # A hash of the grid, the integer arguments and the tensors' extents.
+        ("may_lock", c_int64),  # The kernel can, and no other process can reach what it writes.
     ]
 
 

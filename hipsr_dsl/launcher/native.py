@@ -63,4 +63,5 @@ class Launcher:
 
     def _after_fork(self) -> None:
         self._function("hipsr_forget_threads")()
+        self._function("hipsr_forget_launches")()
         self._context.openmp_parallel, self._context.main_thread = None, threading.get_ident()

@@ -44,6 +44,15 @@ def memory_behind(owner: Any, known: tuple[int, int] | None = None) -> tuple[int
     return low, high
 
 
+def is_unshared(tensor: object) -> bool:
+    """Whether NumPy or the framework allocated its memory, for this process alone."""
+    while type(tensor) is np.ndarray:
+        if tensor.flags.owndata:
+            return True
+        tensor = tensor.base
+    return framework.owns(tensor) and framework.is_unshared(tensor)
+
+
 def _bounds(owner: Any) -> tuple[int, int]:
     # It may have no memory, as a sparse tensor, or no buffer, or one with gaps.
     with contextlib.suppress(RuntimeError, TypeError, ValueError, BufferError):

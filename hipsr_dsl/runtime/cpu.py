@@ -12,7 +12,7 @@ from hipsr_dsl.launcher.abi import CpuCode, CpuLaunch
 from hipsr_dsl.launcher.native import Launcher
 from hipsr_dsl.launcher.plain import PlainLauncher
 from hipsr_dsl.runtime import framework
-from hipsr_dsl.runtime.allocations import allocation_of, memory_behind
+from hipsr_dsl.runtime.allocations import allocation_of, is_unshared, memory_behind
 from hipsr_dsl.runtime.kernel_arguments import Grid, Values, pack
 from hipsr_dsl.runtime.tensors import Tensor
 
@@ -34,6 +34,8 @@ class CpuKernel:
                 memory_behind,
                 raise_stray,
                 _FIRST_GUESS_NANOSECONDS,
+                resources.get("locks", 0),
+                is_unshared,
             )
         )
 
@@ -52,6 +54,7 @@ class CpuKernel:
         if prefers_openmp and isinstance(self._launcher, Launcher):
             framework.attach(self._launcher)
         sizes = sum(spans), hash((grid, *spans, *scalars))
-        self._launcher.run(
-            CpuLaunch(self.native, ctypes.addressof(arguments), grid, threads, prefers_openmp, *sizes)
-        )
+        written = (given[each.name].owner for each in self._parameters if each.role != "in")
+        may_lock = self.native.contents.locks and all(map(is_unshared, written))
+        address = ctypes.addressof(arguments)
+        self._launcher.run(CpuLaunch(self.native, address, grid, threads, prefers_openmp, *sizes, may_lock))

@@ -18,6 +18,7 @@ owns: Callable[[object], bool]
 describe: Callable[[str, Any], Tensor]  # Takes the parameter's name too, for its errors.
 peek: Callable[[str, Any], Tensor]  # The same with no side effect, for one that is not to be written.
 storage_bounds: Callable[[Any], tuple[int, int]]  # The address of its first byte, and that after its last.
+is_unshared: Callable[[Any], bool]  # Whether no other process can reach its memory.
 mark_written: Callable[[list[Any]], None]
 snapshot: Callable[[Any], Action]  # Gives what restores it.
 clear: Callable[[Any], object]

@@ -11,7 +11,7 @@ from hipsr_dsl.backends.cpu.dot.unpacked import leave_operands_unpacked
 from hipsr_dsl.backends.cpu.dot.vectors import multiply_vectors
 from hipsr_dsl.backends.cpu.emit import avx512
 from hipsr_dsl.backends.cpu.emit.kernel import write_kernel
-from hipsr_dsl.backends.cpu.ops import NEST
+from hipsr_dsl.backends.cpu.ops import LOCKED, NEST
 from hipsr_dsl.backends.cpu.passes import materialise
 from hipsr_dsl.backends.cpu.passes.exact_roundings import skip_exact_roundings
 from hipsr_dsl.backends.cpu.passes.fusion import fuse_nests
@@ -19,6 +19,7 @@ from hipsr_dsl.backends.cpu.passes.in_place import update_in_place
 from hipsr_dsl.backends.cpu.passes.interleaving import interleave_joins, merge_strided_stores
 from hipsr_dsl.backends.cpu.passes.private_sums import privatise_sums
 from hipsr_dsl.backends.cpu.passes.reduce_in_loops import reduce_in_loops
+from hipsr_dsl.backends.cpu.passes.row_locks import lock_rows
 from hipsr_dsl.backends.cpu.passes.scratch import allocate_scratch, scratch_bytes
 from hipsr_dsl.backends.cpu.passes.sorts import lower_sorts
 from hipsr_dsl.backends.cpu.passes.vector_axes import choose_vector_axes
@@ -60,6 +61,7 @@ TILE_PASSES = [
     materialise.materialise_expensive,
     materialise.materialise_overwritten_loads,
     choose_vector_axes,
+    lock_rows,
     update_in_place,
     leave_operands_unpacked,
     cache_packed_operands,
@@ -99,6 +101,8 @@ def generate(program: Program, target: CpuTarget, options: Options, runner: Pass
     text, resources = str(module), {"scratch_bytes": scratch_bytes(program)}
     if any(map(MemoryModel(program).may_wait, program.body.walk("while"))):
         resources["waits"] = 1
+    if any(op[LOCKED] for op in program.body.walk("atomic_rmw")):
+        resources["locks"] = 1
     if _has_foreign_assembly(text, target):
         return Output(binary(text, target), text, resources)
     return Output(toolchain.shared_object(module, _machine(target, text)), text, resources)

@@ -61,7 +61,8 @@ MICROKERNEL = Attribute[str]("microkernel", str)
 BIASED = Attribute[bool]("biased", bool, False)  # The left operand's bytes have their top bits flipped.
 BLOCK = Attribute[RegisterBlock]("block", RegisterBlock)
 WANTED = Attribute[int]("wanted", int)
-PRIVATE = Attribute[bool]("private", bool, False)  # An addition that may go to the thread's own copy.
+PRIVATE = Attribute[bool]("private", bool, False)  # An update that may go to the thread's own copy.
+LOCKED = Attribute[bool]("locked", bool, False)  # It may reach its tensor by plain stores, under locks.
 BATCH = Attribute[int]("batch", int, 1)  # It runs once for this many iterations of its loop.
 
 
@@ -111,6 +112,7 @@ NESTED = (*COMPUTING_COPIES, *STORES, "reduce", "atomic_rmw", "atomic_cas")  # T
 allow(VECTOR_AXIS, *NESTED)
 allow(NEST, *NESTED)
 allow(PRIVATE, "atomic_rmw")
+allow(LOCKED, "atomic_rmw")
 
 
 def fields_of(store: Op) -> tuple[Value, ...]:

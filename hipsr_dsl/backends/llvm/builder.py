@@ -166,6 +166,7 @@ class Function:
         stack: str = "",  # The address space of locals, such as "addrspace(5)".
     ) -> None:
         self.module, self.name, self.returns, self._stack = module, name, returns, stack
+        self.suffix = suffix
         self.parameters = [Value(type, f"%{quoted(name)}") for type, _, name in parameters]
         listed = ", ".join(f"{type} {attributes} %{quoted(name)}" for type, attributes, name in parameters)
         self._heading = f"define {prefix} {returns} @{quoted(name)}({listed}) {suffix} {{\n.entry:"

@@ -23,7 +23,7 @@ def _routines() -> Sequence[Any]:
 
 
 framework.owns, framework.describe, framework.peek = tensors.is_torch_tensor, tensors.describe, tensors.peek
-framework.storage_bounds = tensors.storage_bounds
+framework.storage_bounds, framework.is_unshared = tensors.storage_bounds, tensors.is_unshared
 framework.mark_written, framework.snapshot, framework.clear = (
     tensors.mark_written,
     tensors.snapshot,

@@ -42,6 +42,12 @@ def storage_bounds(tensor: Any) -> tuple[int, int]:
     return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
 
 
+def is_unshared(tensor: Any) -> bool:
+    """A storage that wraps other memory, such as a file's or NumPy's, cannot be resized."""
+    storage = tensor.untyped_storage()
+    return storage.resizable() and not storage.is_shared()
+
+
 def mark_written(tensors: list[Any]) -> None:
     modules["torch"].autograd.graph.increment_version(tensors)
 

@@ -8,6 +8,7 @@ from hipsr_dsl.backends.llvm import toolchain
 from hipsr_dsl.backends.llvm.notation import Library, Routine
 from hipsr_dsl.host.platforms import TRIPLES, Platform
 from hipsr_dsl.launcher.codegen.dispatcher import count_loads, dispatch, key
+from hipsr_dsl.launcher.codegen.exclusion import forget_launches
 from hipsr_dsl.launcher.codegen.job import initialise
 from hipsr_dsl.launcher.codegen.pool import forget_threads
 from hipsr_dsl.launcher.codegen.running import run
@@ -18,6 +19,7 @@ def build_launcher(platform: Platform, framework: Sequence[Routine]) -> bytes:
 
     `framework` defines the routines that `arguments.py` lists, for the tensors that are not NumPy's.
     """
-    library = Library(platform, [initialise, forget_threads, run, key, dispatch, count_loads, *framework])
+    own = initialise, forget_threads, forget_launches, run, key, dispatch, count_loads
+    library = Library(platform, [*own, *framework])
     machine = toolchain.Machine(TRIPLES[platform], "generic", level=1)
     return toolchain.shared_object(toolchain.optimise(str(library), machine, level=1), machine)

@@ -8,7 +8,7 @@ done nothing. `hipsr_key` takes a list in place of `plans`, and returns the call
 from __future__ import annotations
 
 from hipsr_dsl.backends.llvm.notation import Code, Operand, Ref, Word, exported, routine
-from hipsr_dsl.launcher.abi import Axes, Context, CpuCode, CpuLaunch, GpuCode, LaunchPlan
+from hipsr_dsl.launcher.abi import LEAST_LOCKED_BYTES, Axes, Context, CpuCode, CpuLaunch, GpuCode, LaunchPlan
 from hipsr_dsl.launcher.codegen.arguments import (
     MAX_ITEMS,
     Argument,
@@ -123,6 +123,7 @@ def _follow_plan(code: Code, plan: Ref[LaunchPlan], reading: Ref[Reading], launc
         code.ret(_launch_on_gpu(code, plan.gpu_code, words, plan.binding_count, launch.grid))
     launch.kernel, launch.threads, launch.prefers_openmp = plan.cpu_code, plan.threads, plan.prefers_openmp
     launch.tensor_bytes, launch.sizes = reading.tensor_bytes, reading.sizes
+    launch.may_lock = _may_lock(code, plan, reading)
     with code.when(plan.run == 0):
         code.ret(run(code, launch))
     result = code.invoke(
@@ -144,6 +145,17 @@ def _find_allocation(code: Code, kernel: Ref[CpuCode], argument: Ref[Argument], 
     for end in range(2):
         bounds[end] = code.invoke("PyLong_AsLongLong", code.invoke("PyTuple_GetItem", pair, end))
     code.invoke("Py_DecRef", pair)
+    return True
+
+
+@routine
+def _may_lock(code: Code, plan: Ref[LaunchPlan], reading: Ref[Reading]) -> int:
+    kernel = plan.cpu_code
+    code.return_if((kernel.locks == 0) | (reading.tensor_bytes < LEAST_LOCKED_BYTES), False)
+    with code.each(plan.binding_count) as index, code.when((binding := plan.bindings[index]).is_bounded):
+        tensor = reading.arguments[binding.argument].object
+        code.invoke("Py_DecRef", verdict := code.invoke("PyObject_CallOneArg", kernel.is_unshared, tensor))
+        decline_if(code, verdict != code.shared(Context).true)
     return True
 
 

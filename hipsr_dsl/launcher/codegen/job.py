@@ -12,6 +12,7 @@ from ctypes import POINTER, Structure, c_double, c_int32, c_int64, c_void_p
 
 from hipsr_dsl.backends.llvm.notation import Code, Ref, Word, exported, routine
 from hipsr_dsl.launcher.abi import Context, CpuLaunch, Watch
+from hipsr_dsl.launcher.codegen.exclusion import hold
 from hipsr_dsl.launcher.codegen.pool import SPIN_NANOSECONDS
 
 # In nanoseconds.
@@ -73,7 +74,7 @@ class _Scratch(Structure):
 def new_pace(code: Code, job: Ref[Job]) -> Ref[Pace]:
     pace = code.new(Pace)
     pace.poll, pace.job, pace.clock = job.poll, job, code.system.now()
-    pace.threads = job.launch.threads
+    pace.threads, pace.hold = job.launch.threads, code.choose(job.launch.may_lock, code.address_of(hold), 0)
     return pace
 
 

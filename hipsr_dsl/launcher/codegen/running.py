@@ -13,6 +13,7 @@ from ctypes import Structure, c_int64, sizeof
 
 from hipsr_dsl.backends.llvm.notation import Code, Ref, Word, exported, routine
 from hipsr_dsl.launcher.abi import MAX_RESIDENT_PROGRAMS, Context, CpuLaunch
+from hipsr_dsl.launcher.codegen.exclusion import running
 from hipsr_dsl.launcher.codegen.job import (
     CACHE_LINE,
     LONGEST_RANGE,
@@ -54,11 +55,12 @@ def run(code: Code, launch: Ref[CpuLaunch]) -> int:
     pace.limit = programs_in(LONGEST_RANGE, pace.per_program).min(trial)
 
     job.signals_checked, job.python_state = pace.clock, code.invoke("PyEval_SaveThread")
-    with code.when(kernel.waits) as otherwise:
-        _run_in_order(code, job, pace, total)
-        otherwise()
-        _run_programs(code, job, pace, total)
-    finish(code, pace)
+    with running(code, launch.may_lock):
+        with code.when(kernel.waits) as otherwise:
+            _run_in_order(code, job, pace, total)
+            otherwise()
+            _run_programs(code, job, pace, total)
+        finish(code, pace)
     code.invoke("PyEval_RestoreThread", job.python_state)
 
     with code.when(job.stopped == Stop.OUT_OF_MEMORY):

@@ -18,12 +18,20 @@ from hipsr_dsl.tile.ir import Op
 from hipsr_dsl.tile.ops import BASE, DATA, MASK, OFFSETS, SEMANTICS, UPDATE
 
 _WIDEST_SWAP = 16  # Bytes.
+_INTRINSICS = {
+    "max": "smax",
+    "min": "smin",
+    "umax": "umax",
+    "umin": "umin",
+    "fmax": "maxnum",
+    "fmin": "minnum",
+}
 
 
 def emit_atomic_nest(frame: Frame, nest: Nest, next_tiles: list[NextTile]) -> None:
     """A lane at a time, but neighbours that one compare-and-swap covers go together."""
     code, (op,), length = frame.code, nest.ops, nest.shape[nest.axis]
-    lanes, is_sum = swap_lanes(frame, op), op.name == "atomic_rmw" and op[UPDATE] in ("add", "fadd")
+    lanes, is_sum = swap_lanes(frame, op), op.name == "atomic_rmw" and op[UPDATE] != "xchg"
     may_group = is_sum and length >= lanes > 1 and contiguous_axis(op[OFFSETS]) == nest.axis
     with frame.loops(nest.shape, (axis for axis in range(len(nest.shape)) if axis != nest.axis)) as outer:
         for tile in next_tiles:  # An atomic waits for its line before the next one can ask for another.
@@ -93,6 +101,13 @@ def atomic(frame: Frame, op: Op, operands: Sequence[llvm.Value]) -> llvm.Value:
     return old.get()
 
 
+def combine(code: llvm.Function, kind: str, old: llvm.Value, value: llvm.Value) -> llvm.Value:
+    """What an update of this kind leaves in memory."""
+    if kind in _INTRINSICS:
+        return code.intrinsic(_INTRINSICS[kind], old, value)
+    return code.binary(kind, old, value)
+
+
 def _ordering(op: Op) -> str:
     return "monotonic" if op[SEMANTICS] == "relaxed" else op[SEMANTICS]
 
@@ -114,9 +129,7 @@ def _apply_by_swapping(code: llvm.Function, op: Op, address: llvm.Value, value: 
 
     def update(old: llvm.Value) -> llvm.Value:
         left, right = (widen_bfloat(code, each) if is_bfloat else each for each in (old, value))
-        new = (
-            code.binary(kind, left, right) if "add" in kind else code.intrinsic(f"{kind[1:]}num", left, right)
-        )
+        new = combine(code, kind, left, right)
         return round_to_bfloat(code, new) if is_bfloat else new
 
     return update_by_swapping(code, address, value.type, update, _ordering(op))

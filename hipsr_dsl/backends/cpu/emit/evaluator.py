@@ -47,6 +47,10 @@ class Run(NamedTuple):
     def is_contiguous(self) -> bool:
         return self.distances == tuple(range(len(self.distances)))
 
+    def offsets(self, code: llvm.Function) -> llvm.Value:
+        distances = llvm.constant_vector("i64", self.distances)
+        return code.add(code.splat(self.first, distances.lanes), distances)
+
     @property
     def is_dense(self) -> bool:
         """Whether loading the gaps too is faster than a gather."""
@@ -148,7 +152,7 @@ class Evaluator:
         """The rare side is computed only if some lane takes it."""
         code, chosen = self.frame.code, self(*condition)
         result = code.variable(self.vector(*usual) if chosen.lanes > 1 else self(*usual))
-        with code.when(code.compare("ne", code.bitcast(chosen, f"i{chosen.lanes}"), 0)):
+        with code.when(memory.any_true(code, chosen)):
             inside = replace(self, known=dict(self.known))
             result.set(self.frame.compute(op, [chosen, inside(*rare), result.get()]))
         return result.get()

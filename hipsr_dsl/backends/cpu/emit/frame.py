@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 
 from hipsr_dsl.backends.cpu.emit import avx512
@@ -45,7 +45,7 @@ class Frame:
     bounds: Bounds
     program_ids: list[llvm.Value] = field(default_factory=list)
     next_program_ids: list[llvm.Value] = field(default_factory=list)
-    private_bases: dict[Value, llvm.Value] = field(default_factory=dict)  # Of the thread's copies of sums.
+    sinks: dict[Op, Callable[..., None]] = field(default_factory=dict)  # They take private sums' vectors.
     slots: dict[Value, llvm.Value] = field(default_factory=dict)  # The current one of each cached operand.
     whereabouts: dict[Value, llvm.Value] = field(default_factory=dict)  # Of operands that may be unpacked.
 

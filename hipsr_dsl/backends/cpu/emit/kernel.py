@@ -18,7 +18,7 @@ from hipsr_dsl.backends.cpu.emit.non_temporal import fence_non_temporal_stores, 
 from hipsr_dsl.backends.cpu.emit.packing_cache import PackingCache
 from hipsr_dsl.backends.cpu.emit.polling import Poller
 from hipsr_dsl.backends.cpu.emit.prefetching import NextTile, Prefetcher
-from hipsr_dsl.backends.cpu.emit.private_sums import PrivateSums, add_privately
+from hipsr_dsl.backends.cpu.emit.private_sums import PrivateSums
 from hipsr_dsl.backends.cpu.emit.scans import emit_scan
 from hipsr_dsl.backends.cpu.emit.sorts import emit_sort
 from hipsr_dsl.backends.cpu.emit.stores import emit_store
@@ -76,7 +76,7 @@ def write_kernel(program: Program, target: CpuTarget, options: Options) -> str:
         ids[axis] = code.variable(code.binary("urem", remaining, sizes[axis]))
         remaining = code.binary("udiv", remaining, sizes[axis])
     writer = _Writer(frame, program, poller)
-    if frame.private_bases:
+    if writer.sums.ops:
         with code.when(code.compare("eq", first, last)):
             writer.sums.merge()
     with code.count(first, last):
@@ -162,18 +162,15 @@ class _Writer:
 
     def atomic_step(self, step: Step, next_tiles: list[NextTile]) -> None:
         frame, op = self.frame, step.ops[0] if isinstance(step, Nest) else step
-        with contextlib.ExitStack() as stack:
-            if op[PRIVATE]:
-                otherwise = stack.enter_context(self.code.when(self.sums.is_gathering(op)))
-                if isinstance(step, Nest):
-                    emit_nest(frame, step, [tile for tile in next_tiles if not tile.is_exclusive])
-                else:
-                    add_privately(Evaluator(frame, {}), op, ())
-                otherwise()
-            if isinstance(step, Nest):
-                emit_atomic_nest(frame, step, next_tiles)
-            else:
-                frame.scalars[op.result] = atomic(frame, op, [frame.scalars[each] for each in op.operands])
+        if isinstance(step, Nest) and op[PRIVATE]:
+            with self.sums.taking_vectors(op):
+                emit_nest(frame, step, next_tiles)
+        elif isinstance(step, Nest):
+            emit_atomic_nest(frame, step, next_tiles)
+        elif op[PRIVATE]:
+            self.sums.take_scalar(op)
+        else:
+            frame.scalars[op.result] = atomic(frame, op, [frame.scalars[each] for each in op.operands])
 
     def scalar(self, op: Op) -> llvm.Value | None:
         frame, code = self.frame, self.code

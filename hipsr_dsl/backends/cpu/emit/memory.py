@@ -91,6 +91,15 @@ def all_true(code: llvm.Function, mask: llvm.Value) -> llvm.Value:
     return code.compare("eq", code.bitcast(mask, f"i{mask.lanes}"), -1)
 
 
+def any_true(code: llvm.Function, mask: llvm.Value) -> llvm.Value:
+    return code.compare("ne", code.bitcast(mask, f"i{mask.lanes}"), 0)
+
+
+def prefetch(code: llvm.Function, address: llvm.Value, is_exclusive: bool = False) -> None:
+    """Into the second level, as data."""
+    code.call("llvm.prefetch.p0", "void", address, llvm.i32(is_exclusive), llvm.i32(2), llvm.i32(1))
+
+
 @contextlib.contextmanager
 def each_true_lane(code: llvm.Function, mask: llvm.Value, *vectors: llvm.Value) -> Iterator[list[llvm.Value]]:
     """A loop that yields each such lane of the vectors, in order."""

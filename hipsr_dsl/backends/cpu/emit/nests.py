@@ -11,7 +11,6 @@ from hipsr_dsl.backends.cpu.emit.interior import Interior, find_interior
 from hipsr_dsl.backends.cpu.emit.live_extents import stored_extent
 from hipsr_dsl.backends.cpu.emit.non_temporal import plan_non_temporal_stores
 from hipsr_dsl.backends.cpu.emit.prefetching import NextTile, has_short_rows
-from hipsr_dsl.backends.cpu.emit.private_sums import add_privately
 from hipsr_dsl.backends.cpu.emit.reductions import RowReduction, reduce_across_rows, start_across_rows
 from hipsr_dsl.backends.cpu.emit.rows import Row
 from hipsr_dsl.backends.cpu.emit.segments import cutting_divisions
@@ -30,7 +29,7 @@ _MOST_LANES = 64  # A mask's bits must fit in a word.
 
 
 def emit_nest(frame: Frame, nest: Nest, next_tiles: list[NextTile]) -> None:
-    """An atomic here is one that adds to the thread's own copy."""
+    """An atomic here is a private sum."""
     narrow, wide = _choose_lanes(frame, nest)
     for op in nest.reductions_across_rows:
         start_across_rows(frame, op)
@@ -213,6 +212,6 @@ class _RowLoops:
                 if op.result.type.buffer:
                     frame.write(op.result, evaluate.indices(point), values, evaluate.in_tile)
             elif op[PRIVATE]:
-                add_privately(evaluate, op, point)
+                frame.sinks[op](evaluate)
             else:
                 emit_store(evaluate, op, point, bypassing.get(op, llvm.FALSE))

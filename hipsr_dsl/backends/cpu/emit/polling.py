@@ -15,15 +15,19 @@ _WORK_BETWEEN_POLLS = 1 << 24  # Elements computed: some milliseconds.
 _SPINS_BETWEEN_POLLS = 32
 
 
+def watch_field(code: llvm.Function, watch: llvm.Value, name: str) -> llvm.Value:
+    return code.offset(watch, "i64", WATCH_FIELDS.index(name))
+
+
 class Poller:
     """`watch` points to `WATCH_FIELDS`. Its function takes it and a `Poll`, and says whether to go on."""
 
     def __init__(self, code: llvm.Function, watch: llvm.Value) -> None:
-        self._code, self._watch, self._stray = code, watch, code.fresh_name()
+        self._code, self.watch, self._stray = code, watch, code.fresh_name()
         self._work_left = code.variable(llvm.i64(_WORK_BETWEEN_POLLS))
 
     def field(self, name: str) -> llvm.Value:
-        return self._code.offset(self._watch, "i64", WATCH_FIELDS.index(name))
+        return watch_field(self._code, self.watch, name)
 
     def stop_stray(self, site: int, parameter: llvm.Value) -> None:
         self._code.store(llvm.i64(site), self.field("stray_site"))
@@ -71,7 +75,7 @@ class Poller:
 
     def _call(self, reason: Poll) -> llvm.Value:
         function = self._code.load("ptr", self.field("poll"), 8)
-        return self._code.effect("i32", f"call i32 {function.ref}({self._watch}, {llvm.i32(reason)}) cold")
+        return self._code.effect("i32", f"call i32 {function.ref}({self.watch}, {llvm.i32(reason)}) cold")
 
 
 def _work_of(op: Op) -> tuple[int, int | None]:

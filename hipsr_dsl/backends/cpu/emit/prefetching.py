@@ -13,12 +13,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
+from hipsr_dsl.backends.cpu.emit import memory
 from hipsr_dsl.backends.cpu.emit.evaluator import Evaluator
 from hipsr_dsl.backends.cpu.emit.frame import Frame
 from hipsr_dsl.backends.cpu.emit.non_temporal import is_off_lines
 from hipsr_dsl.backends.cpu.emit.replay import has_next, replay, replay_next
 from hipsr_dsl.backends.cpu.nests import Nest, Schedule, Step
-from hipsr_dsl.backends.cpu.ops import BATCH, STORES
+from hipsr_dsl.backends.cpu.ops import BATCH, PRIVATE, STORES
 from hipsr_dsl.backends.cpu.storage import CACHE_LINE
 from hipsr_dsl.backends.llvm import builder as llvm
 from hipsr_dsl.backends.llvm.elementwise import llvm_element
@@ -93,9 +94,8 @@ class NextTile(NamedTuple):
         self, code: llvm.Function, counters: Mapping[int, llvm.Value], distances: Iterable[int]
     ) -> None:
         start = code.offset(self.base, llvm_element(self.element.element), self.offset_at(counters))
-        hints = llvm.i32(self.is_exclusive), llvm.i32(2), llvm.i32(1)  # Into the second level, as data.
         for distance in distances:
-            code.call("llvm.prefetch.p0", "void", code.offset(start, "i8", distance), *hints)
+            memory.prefetch(code, code.offset(start, "i8", distance), self.is_exclusive)
 
     def fetch_share(self, code: llvm.Function, number: llvm.Value, shares: int) -> None:
         """Fetch one of so many equal shares of the tile. Rounding up makes the last ones start over."""
@@ -215,6 +215,8 @@ def has_short_rows(nest: Nest) -> bool:
 
 def _misses(access: Op, nest: Nest) -> bool:
     """Stores wait for their lines too. The hardware fetches those ahead only along a long row."""
+    if access[PRIVATE]:  # Its queue fetches for it.
+        return False
     if access.name not in STORES:
         return access.name == "load" or contiguous_axis(access[OFFSETS]) == nest.axis
     row_bytes = nest.shape[nest.axis] * access[DATA].type.itemsize

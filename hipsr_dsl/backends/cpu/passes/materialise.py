@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from hipsr_dsl.backends.cpu.ops import PRIVATE
+from hipsr_dsl.backends.cpu.passes.private_sums import QUEUED_UPDATES
 from hipsr_dsl.backends.cpu.storage import materialise_row_major
 from hipsr_dsl.core.targets import CpuTarget
 from hipsr_dsl.tile.analysis.elements import (
@@ -176,6 +177,7 @@ def _materialise_stale_loads(block: Block, at_risk: set[Op], memory: MemoryModel
             is_hit = any(memory.conflict(load, effect) for effect in effects)
             points = [point for value, point in reads if value.op is load]
             is_safe_hit = points == [whole(load.result.shape)] and _updates_in_place(load, op)
+            is_safe_hit |= op[PRIVATE] and op.result.type.size <= QUEUED_UPDATES
             pending[load] = is_stale or is_hit
             if points and (is_stale or is_hit and not is_safe_hit):
                 del pending[load]

@@ -8,7 +8,7 @@ import sys
 from hipsr_dsl.backends.cpu.dot.packing_cache import cached_operands
 from hipsr_dsl.backends.cpu.nests import Nest, schedule_of
 from hipsr_dsl.backends.cpu.ops import COMPUTING_COPIES, Scratch
-from hipsr_dsl.backends.cpu.passes.private_sums import PRIVATE_BYTES, private_sums_of
+from hipsr_dsl.backends.cpu.passes.private_sums import PRIVATE_BYTES, QUEUE_BYTES, private_sums_of
 from hipsr_dsl.backends.cpu.storage import SLACK, Owners, slots_of, total_bytes
 from hipsr_dsl.core.targets import CpuTarget
 from hipsr_dsl.errors import OutOfResources
@@ -39,7 +39,7 @@ def allocate_scratch(program: Program, target: CpuTarget) -> None:
 
 
 def scratch_bytes(program: Program) -> int:
-    return tile_bytes(program) + PRIVATE_BYTES * bool(private_sums_of(program))
+    return tile_bytes(program) + (QUEUE_BYTES + PRIVATE_BYTES) * bool(private_sums_of(program))
 
 
 def tile_bytes(program: Program) -> int:
