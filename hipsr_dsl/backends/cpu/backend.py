@@ -17,9 +17,11 @@ from hipsr_dsl.backends.cpu.passes.exact_roundings import skip_exact_roundings
 from hipsr_dsl.backends.cpu.passes.fusion import fuse_nests
 from hipsr_dsl.backends.cpu.passes.in_place import update_in_place
 from hipsr_dsl.backends.cpu.passes.interleaving import interleave_joins, merge_strided_stores
+from hipsr_dsl.backends.cpu.passes.loop_flattening import flatten_loops
 from hipsr_dsl.backends.cpu.passes.private_sums import privatise_sums
 from hipsr_dsl.backends.cpu.passes.reduce_in_loops import reduce_in_loops
 from hipsr_dsl.backends.cpu.passes.row_locks import lock_rows
+from hipsr_dsl.backends.cpu.passes.row_quotients import materialise_row_quotients
 from hipsr_dsl.backends.cpu.passes.scratch import allocate_scratch, scratch_bytes
 from hipsr_dsl.backends.cpu.passes.sorts import lower_sorts
 from hipsr_dsl.backends.cpu.passes.vector_axes import choose_vector_axes
@@ -47,6 +49,7 @@ def expand_math(module: mlir.ir.Module, target: CpuTarget) -> None:
 
 MLIR_PASSES = [advance_pointers, promote_narrow_floats, expand_math, simplify]
 TILE_PASSES = [
+    flatten_loops,
     drop_dead_rows,
     multiply_vectors,
     reduce_in_loops,
@@ -61,6 +64,7 @@ TILE_PASSES = [
     materialise.materialise_expensive,
     materialise.materialise_overwritten_loads,
     choose_vector_axes,
+    materialise_row_quotients,
     lock_rows,
     update_in_place,
     leave_operands_unpacked,

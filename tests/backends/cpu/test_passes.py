@@ -183,9 +183,9 @@ def test_materialise_expensive_stores_what_is_costly_and_used_twice(name, users,
 
 
 @pytest.mark.parametrize(
-    ("shape", "rows", "is_stored"), [("1, 16", 16, True), ("1, 16", 8, False), ("16, 1", 16, False)]
+    ("shape", "rows", "is_stored"), [("1, 16", 16, True), ("1, 16", 8, False), ("16, 1", 16, True)]
 )
-def test_materialise_expensive_stores_a_widened_row_that_many_share(shape, rows, is_stored):
+def test_materialise_expensive_stores_a_widened_row_or_column_that_many_share(shape, rows, is_stored):
     diff = f"""
           %narrow = constant {{value=1.0}} -> bf16[{shape}]
           %row = arith.extf %narrow -> f32[{shape}]

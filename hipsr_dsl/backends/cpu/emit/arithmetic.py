@@ -18,7 +18,10 @@ def divide(code: llvm.Function, name: str, left: llvm.Value, right: llvm.Value) 
         return plain_division(code, name, left, right)
     sign = name[-2]
     dividend, divisor = (code.cast(f"{sign}itofp", each, "double") for each in (left, right))
-    ratio = code.binary("fdiv", dividend, divisor)
+    # LLVM moves the inverse out of loops. Half a step from any multiple, its error cannot matter either.
+    half, one = (llvm.constant(dividend.type, number) for number in (0.5, 1))
+    centred = code.binary("fadd", dividend, code.intrinsic("copysign", half, dividend))
+    ratio = code.binary("fmul", centred, code.binary("fdiv", one, divisor))
     quotient = code.cast(f"fpto{sign}i", ratio, left.element)
     return quotient if name.startswith("arith.div") else code.sub(left, code.mul(quotient, right))
 

@@ -36,6 +36,13 @@ class Strided(NamedTuple):
     base: llvm.Value
     steps: dict[int, llvm.Value]
 
+    def at_row(self, code: llvm.Function, counters: Mapping[int, llvm.Value]) -> llvm.Value:
+        """With 0 on the axes that have no counter."""
+        first = self.base
+        for axis in (axis for axis in self.steps if axis in counters):
+            first = code.add(first, code.mul(self.steps[axis], code.resize(counters[axis], first.type)))
+        return first
+
 
 class Run(NamedTuple):
     """The lanes of an index, at constant distances from the first."""
@@ -89,6 +96,12 @@ class Evaluator:
 
     def vector(self, value: Value, point: Point) -> llvm.Value:
         return self.frame.code.splat(self(value, point), self.lanes)
+
+    def copy(self, op: Op, point: Point) -> None:
+        """Computes the vector even if it is not written, as a later op may change its source."""
+        values = self.vector(op.result, point)
+        if op.result.type.buffer:
+            self.frame.write(op.result, self.indices(point), values, self.in_tile)
 
     def scalar(self, term: Scalar) -> llvm.Value:
         """An expression that the index analysis has made."""

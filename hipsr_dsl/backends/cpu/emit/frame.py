@@ -26,7 +26,7 @@ from hipsr_dsl.backends.llvm.elementwise import (
 )
 from hipsr_dsl.core.signature import Options
 from hipsr_dsl.core.targets import CpuTarget
-from hipsr_dsl.tile.ir import VALUE, Block, Op, Value
+from hipsr_dsl.tile.ir import VALUE, Block, Op, Program, Value
 from hipsr_dsl.tile.ops import AXIS, DIVISIONS
 
 
@@ -35,7 +35,7 @@ class Frame:
     code: llvm.Function
     target: CpuTarget
     options: Options
-    body: Block
+    program: Program
     scratch: llvm.Value
     non_temporal_bases: set[Value]
     grid: list[llvm.Value]
@@ -48,6 +48,10 @@ class Frame:
     sinks: dict[Op, Callable[..., None]] = field(default_factory=dict)  # They take private sums' vectors.
     slots: dict[Value, llvm.Value] = field(default_factory=dict)  # The current one of each cached operand.
     whereabouts: dict[Value, llvm.Value] = field(default_factory=dict)  # Of operands that may be unpacked.
+
+    @property
+    def body(self) -> Block:
+        return self.program.body
 
     def native_lanes(self, itemsize: int = 4) -> int:
         return self.target.vector_bytes // max(itemsize, 4)

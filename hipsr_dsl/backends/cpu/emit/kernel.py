@@ -66,9 +66,7 @@ def write_kernel(program: Program, target: CpuTarget, options: Options) -> str:
         held = code.load("i8" if type == "i1" else type, code.offset(arguments, "i64", slot))
         scalars[argument] = code.cast("trunc", held, type)
     bounds = Bounds(code, program, arguments, scalars, poller)
-    frame = Frame(
-        code, target, options, program.body, scratch, bypassing, sizes, programs, dots, scalars, bounds
-    )
+    frame = Frame(code, target, options, program, scratch, bypassing, sizes, programs, dots, scalars, bounds)
 
     ids, order = {}, grid_order(program)
     remaining = first

@@ -57,20 +57,30 @@ def store(frame: Frame, address: llvm.Value, mask: llvm.Value, values: llvm.Valu
     code = frame.code
     if mask.known and address.lanes == 1:
         code.store(values, address)
-    elif values.lanes > 1 and (mask.known or _masks_in_hardware(frame, values, address)):
-        kind = "store" if address.lanes == 1 else "scatter"
-        name = f"llvm.masked.{kind}.{llvm.mangle(values.type)}.{llvm.mangle(address.type)}"
-        mask = code.splat(mask, values.lanes)
-        if kind == "store" and values.element in ("i8", "i16", "i32") and "avx512f" in frame.target.features:
-            mask = _hidden(code, mask)
-        code.call(name, "void", values, address, mask)
-    else:
-        with code.when(all_true(code, mask)) as otherwise:
-            store(frame, address, llvm.TRUE, values)
-            if mask.lanes > 1:
-                otherwise()
-                with _true_lanes(code, mask, address, values.element) as (lane, destination):
-                    code.store(code.extract(values, lane), destination)
+        return
+    is_masked_freely = "avx512f" in frame.target.features and _masks_in_hardware(frame, values, address)
+    if values.lanes > 1 and (mask.known or is_masked_freely):
+        _store_masked(frame, address, mask, values)
+        return
+    with code.when(all_true(code, mask)) as otherwise:  # AVX2's masked store is very slow on AMD's cores.
+        store(frame, address, llvm.TRUE, values)
+        if mask.lanes == 1:
+            return
+        otherwise()
+        if _masks_in_hardware(frame, values, address):
+            _store_masked(frame, address, mask, values)
+        else:
+            with _true_lanes(code, mask, address, values.element) as (lane, destination):
+                code.store(code.extract(values, lane), destination)
+
+
+def _store_masked(frame: Frame, address: llvm.Value, mask: llvm.Value, values: llvm.Value) -> None:
+    code, kind = frame.code, "store" if address.lanes == 1 else "scatter"
+    name = f"llvm.masked.{kind}.{llvm.mangle(values.type)}.{llvm.mangle(address.type)}"
+    mask = code.splat(mask, values.lanes)
+    if kind == "store" and values.element in ("i8", "i16", "i32") and "avx512f" in frame.target.features:
+        mask = _hidden(code, mask)
+    code.call(name, "void", values, address, mask)
 
 
 def _masks_in_hardware(frame: Frame, values: llvm.Value, address: llvm.Value) -> bool:

@@ -15,12 +15,15 @@ from hipsr_dsl.backends.cpu.emit.reductions import RowReduction, reduce_across_r
 from hipsr_dsl.backends.cpu.emit.rows import Row
 from hipsr_dsl.backends.cpu.emit.segments import cutting_divisions
 from hipsr_dsl.backends.cpu.emit.stores import emit_store
+from hipsr_dsl.backends.cpu.emit.strips import emit_strips
 from hipsr_dsl.backends.cpu.emit.unpacked import note_whereabouts
 from hipsr_dsl.backends.cpu.nests import Nest
 from hipsr_dsl.backends.cpu.ops import COMPUTING_COPIES, MAY_STAY_UNPACKED, PRIVATE, STORES
+from hipsr_dsl.backends.cpu.strips import plan_strips
 from hipsr_dsl.backends.llvm import builder as llvm
-from hipsr_dsl.tile.analysis.elements import inputs, whole
+from hipsr_dsl.tile.analysis.elements import conjuncts, inputs, whole
 from hipsr_dsl.tile.ir import Op
+from hipsr_dsl.tile.ops import MASK
 
 _UNROLL = 4  # Independent vectors in flight, and so accumulators for each reduction.
 _LONGEST_UNROLLED_BODY = 60
@@ -30,22 +33,43 @@ _MOST_LANES = 64  # A mask's bits must fit in a word.
 
 def emit_nest(frame: Frame, nest: Nest, next_tiles: list[NextTile]) -> None:
     """An atomic here is a private sum."""
-    narrow, wide = _choose_lanes(frame, nest)
     for op in nest.reductions_across_rows:
         start_across_rows(frame, op)
     interior = find_interior(frame, nest)
     first = nest.ops[0]
     if first[MAY_STAY_UNPACKED] and (is_needed := note_whereabouts(frame, first, interior)) != llvm.TRUE:
         with frame.code.when(is_needed):
-            _emit_rows(frame, nest, Interior(), narrow, narrow, next_tiles)
-        return
-    if interior.holds.known is not None:
-        _emit_rows(frame, nest, interior if interior.holds.known else Interior(), narrow, wide, next_tiles)
-        return
-    with frame.code.when(interior.holds) as otherwise:
+            _emit_edge(frame, nest, next_tiles)
+    elif interior.holds.known:
+        _emit_interior(frame, nest, interior, next_tiles)
+    elif interior.holds.known == 0:
+        _emit_edge(frame, nest, next_tiles, is_rare=False)
+    else:
+        with frame.code.when(interior.holds) as otherwise:
+            _emit_interior(frame, nest, interior, next_tiles)
+            otherwise()
+            _emit_edge(frame, nest, next_tiles)
+
+
+def _emit_interior(frame: Frame, nest: Nest, interior: Interior, next_tiles: list[NextTile]) -> None:
+    narrow, wide = _choose_lanes(frame, nest)
+    is_unmasked = all(
+        term in interior.true_masks for op, point in nest.accesses for term in conjuncts((op[MASK], point))
+    )
+    fills_strips = nest.reductions_across_rows and is_unmasked and nest.shape[nest.axis] % wide == 0
+    if fills_strips and (plan := plan_strips(frame.program, nest, interior.true_masks, interior.offsets)):
+        emit_strips(frame, nest, plan, interior, wide, next_tiles)
+    else:
         _emit_rows(frame, nest, interior, narrow, wide, next_tiles)
-        otherwise()
-        _emit_rows(frame, nest, Interior(), narrow, narrow, next_tiles)
+
+
+def _emit_edge(frame: Frame, nest: Nest, next_tiles: list[NextTile], is_rare: bool = True) -> None:
+    """A tile that may reach past its masks, or whose offsets may jump."""
+    length, (narrow, wide) = nest.shape[nest.axis], _choose_lanes(frame, nest)
+    if length % narrow == 0 and (plan := plan_strips(frame.program, nest, (), ())):
+        emit_strips(frame, nest, plan._replace(unroll=1), Interior(), narrow, next_tiles)
+    else:
+        _emit_rows(frame, nest, Interior(), narrow, narrow if is_rare else wide, next_tiles)
 
 
 def _emit_rows(
@@ -93,6 +117,9 @@ def _choose_lanes(frame: Frame, nest: Nest) -> tuple[int, int]:
         and nest.arithmetic <= frame.target.vector_registers // 2
     ):
         unroll = _LONGEST_HELD_ROW  # With no loop along the row, LLVM keeps the totals in registers.
+    totals = sum(len(op.results) for op in nest.ops if op.name == "reduce")
+    while unroll > 1 and unroll * totals > frame.target.vector_registers // 2:
+        unroll //= 2
     return narrow, max(narrow, min(native * unroll, _MOST_LANES, 1 << length.bit_length() - 1))
 
 
@@ -207,10 +234,7 @@ class _RowLoops:
             elif op.name == "reduce":
                 reduce_across_rows(op, evaluate)
             elif op.name in COMPUTING_COPIES:
-                # Even if it is not written, as a later op may change its source.
-                values = evaluate.vector(op.result, point)
-                if op.result.type.buffer:
-                    frame.write(op.result, evaluate.indices(point), values, evaluate.in_tile)
+                evaluate.copy(op, point)
             elif op[PRIVATE]:
                 frame.sinks[op](evaluate)
             else:

@@ -31,6 +31,7 @@ from hipsr_dsl.tile.analysis.elements import (
     whole,
 )
 from hipsr_dsl.tile.analysis.indices.affine import Affine, AffineAnalysis, contiguous_axis
+from hipsr_dsl.tile.analysis.indices.lanes import repetition
 from hipsr_dsl.tile.analysis.memory import MemoryModel, is_atomic
 from hipsr_dsl.tile.analysis.slices import backward_slice
 from hipsr_dsl.tile.ir import Block, Op, Program, Type, Value
@@ -57,9 +58,8 @@ class NextTile(NamedTuple):
     axis: int  # The contiguous one.
     is_needed: llvm.Value
     is_exclusive: bool = False  # The lines are fetched for writing.
-    current: NextTile | None = (
-        None  # Where it reads this time, if the nest that fetches is the one that reads.
-    )
+    current: NextTile | None = None  # Where it reads this time, if the nest that reads it also fetches.
+    repetition: int = 1  # So many neighbouring rows have one address.
 
     @property
     def lines_per_row(self) -> int:
@@ -74,7 +74,7 @@ class NextTile(NamedTuple):
 
     def fetch_row(self, code: llvm.Function, counters: Mapping[int, llvm.Value]) -> None:
         """For a nest that is about to run its row at `counters`."""
-        lead = max(_LEAD_BYTES // (self.lines_per_row * CACHE_LINE), 1)
+        lead = max(_LEAD_BYTES // (self.lines_per_row * CACHE_LINE), 1) * self.repetition
         if not self.current or len(self.extents) != 2 or lead >= self.rows:
             self._fetch_row(code, counters)
             return
@@ -285,7 +285,9 @@ def _next_tile(frame: Frame, prefetch: _Prefetch, host: Step, is_needed: llvm.Va
     upcoming = find(replay_next(frame, scalars, body))._replace(is_exclusive=is_atomic(access))
     if host is not reader or len(extents) != 2:
         return upcoming
-    return upcoming._replace(current=find(frame)._replace(is_exclusive=is_atomic(access)))
+    (across,) = extents.keys() - {axis}
+    current = find(frame)._replace(is_exclusive=is_atomic(access))
+    return upcoming._replace(current=current, repetition=repetition(offsets, across))
 
 
 def _weight(nest: Nest) -> int:

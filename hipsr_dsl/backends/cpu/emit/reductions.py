@@ -68,6 +68,22 @@ class RowReduction:
                 frame.scalars[result] = total
 
 
+class StripReduction:
+    """A reduction across the vectors, whose totals stay in registers while a strip runs down its rows."""
+
+    def __init__(self, op: Op, strip: Evaluator) -> None:
+        self.frame, self.op, self.in_tile = strip.frame, op, strip.in_tile
+        self.indices = strip.indices(_result_point(op))
+        self.total = self.frame.code.variable(self.frame.read(op.result, self.indices, strip.lanes))
+
+    def add(self, evaluate: Evaluator) -> None:
+        values = [evaluate.vector(*element) for element in inputs(self.op)]
+        self.total.set(*self.frame.combine(self.op.blocks[0], [self.total.get()], values))
+
+    def finish(self) -> None:
+        self.frame.write(self.op.result, self.indices, self.total.get(), self.in_tile)
+
+
 def reduce_across_rows(op: Op, evaluate: Evaluator) -> None:
     """One vector of a reduction across the vectors, which accumulates in its result."""
     frame, indices = evaluate.frame, evaluate.indices(_result_point(op))

@@ -176,11 +176,7 @@ class Row:
         if index in self.starts_when_full:
             return
         if offsets := self.interior.offsets.get((access, point)):
-            first = offsets.base
-            for axis in (axis for axis in offsets.steps if axis in self.counters):
-                first = code.add(
-                    first, code.mul(offsets.steps[axis], code.resize(self.counters[axis], first.type))
-                )
+            first = offsets.at_row(code, self.counters)
         elif (form := self._affine.form(access[OFFSETS], point)) and form.is_contiguous(self.nest.axis):
             first, conditions = self.uniform.scalar(form.base), form.conditions
         else:
@@ -215,6 +211,8 @@ class Row:
                 if term not in stops and (inequality := self._affine.inequality(*term)):
                     self._true_when_full[term] = llvm.TRUE
                     stops[term] = self._require_when_full(inequality)
+            if all(term in stops for term in terms):  # Even if it has been computed, as a number for the row.
+                self._true_when_full[mask] = llvm.TRUE
             if bounded := [term for term in terms if term in stops]:
                 stop = self.stop
                 for term in bounded:

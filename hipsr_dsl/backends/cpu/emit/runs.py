@@ -108,10 +108,7 @@ class _Applier:
             address, (values, is_touched) = self.address(start), self.take(lanes)
             with code.when(memory.any_true(code, is_touched)):
                 new = self.updated(code.load(llvm.vector_of(self.element, lanes), address), values)
-                with code.when(memory.all_true(code, is_touched)) as otherwise:
-                    code.store(new, address)
-                    otherwise()
-                    memory.store(self.frame, address, is_touched, new)
+                memory.store(self.frame, address, is_touched, new)
 
     def update_atomically(self, start: llvm.Value, stop: llvm.Value) -> None:
         code, lanes = self.code, swap_lanes(self.frame, self.op)

@@ -23,7 +23,7 @@ from hipsr_dsl.tile.analysis.indices.affine import contiguous_axis, divides_into
 from hipsr_dsl.tile.analysis.memory import MemoryModel, effects_in, is_atomic, is_volatile
 from hipsr_dsl.tile.edges import edges_of, next_values
 from hipsr_dsl.tile.ir import Block, Op, Program, Value
-from hipsr_dsl.tile.ops import BASE, DIVISIONS, OFFSETS, RIGHT, SOURCE
+from hipsr_dsl.tile.ops import BASE, DIVISIONS, LEFT, OFFSETS, RIGHT, SOURCE
 from hipsr_dsl.tile.rewriter import Builder, replace, replace_uses
 
 _MAX_LAZY_DEPTH = 48  # Bounds the recursion of everything that follows lazy operands.
@@ -135,19 +135,28 @@ def _own_cost(op: Op) -> int:
         return 0
     if op.name in DIVISIONS and int(op[RIGHT].constant or 0).bit_count() == 1:
         return 0
-    if any(divides_into_runs(op, whole(shape), axis) for axis in long_axes(shape)):
+    if op.name in DIVISIONS and any(_has_runs(op, axis) for axis in long_axes(shape)):
         return 0
     if op.name == "load":
         return 8 if contiguous_axis(op[OFFSETS]) is None else 1
-    return _WORTH_STORING if _widens_a_row_for_many(op) else _COSTS.get(op.name, 1)
+    return _WORTH_STORING if _is_widened_for_many(op) else _COSTS.get(op.name, 1)
 
 
-def _widens_a_row_for_many(op: Op) -> bool:
-    """As with the scales of quantised weights. Once stored, such a row costs its users no instruction."""
-    row, user = op.result, op.result.only_user
-    if op.name != "arith.extf" or not user or user.name != "broadcast":
-        return False
-    return row.shape[-1] == row.type.size > 1 and user.result.type.size >= _MANY_ROWS * row.type.size
+def _has_runs(division: Op, axis: int) -> bool:
+    """It cuts a row into segments, or stands still in each, as the `%` of `i // n % m` does."""
+    if divides_into_runs(division, whole(division.result.shape), axis):
+        return True
+    form = form_along(division[LEFT], axis)
+    return bool(form and form.conditions and not form.steps and form_along(division.result, axis))
+
+
+def _is_widened_for_many(op: Op) -> bool:
+    """As with the scales of quantised weights. Once stored, such a tile costs its users no instruction."""
+    user = op.result.only_user if op.name == "arith.extf" else None
+    while user and user.is_view and user.name != "broadcast":
+        user = user.result.only_user
+    size = op.result.type.size
+    return bool(user and user.name == "broadcast" and user.result.type.size >= _MANY_ROWS * size > _MANY_ROWS)
 
 
 def materialise_overwritten_loads(program: Program, target: CpuTarget) -> None:

@@ -106,9 +106,16 @@ class LaneAnalysis:
         low = [number - min(sample) // modulus * modulus for number in sample]
         if max(low) >= _FARTHEST:
             return None
-        alignment = Alignment(operands[0], low[0], modulus, max(low))
+        alignment = Alignment(beneath_views(operands[0]), low[0], modulus, max(low))
         is_exact = modulus == period and function(period) == function(0)
         return Pattern(tuple(map(function, low)), (*alignments, alignment), is_exact)
+
+
+def repetition(index: Element, axis: int) -> int:
+    """How many neighbours on an axis are equal if they are aligned, as 8 are in `k // 8`. A guess at most."""
+    varies = Variation([axis])
+    patterns = ((count, LaneAnalysis(count, varies, (), ()).pattern(index)) for count in (8, 4, 2))
+    return next((count for count, each in patterns if varies(*index) and each and each.is_uniform), 1)
 
 
 def _as_periodic(op: Op, right: int | float | None) -> tuple[Callable[[int], int], int] | None:
