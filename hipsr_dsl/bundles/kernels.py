@@ -24,12 +24,13 @@ from hipsr_dsl.core.signature import (
 )
 from hipsr_dsl.core.targets import TARGETS, CpuTarget, Target
 from hipsr_dsl.errors import BundleError
-from hipsr_dsl.jit import launchers, trampolines
+from hipsr_dsl.jit import launchers
 from hipsr_dsl.jit.autotune.config import Config
 from hipsr_dsl.jit.compiled import CompiledKernel, TuningResult
 from hipsr_dsl.jit.guards import Guards
 from hipsr_dsl.jit.launchable import Launchable, Variant
-from hipsr_dsl.jit.trampolines import CallForm, Trampoline, key_part
+from hipsr_dsl.jit.shortcuts import CallSite, Shortcut, key_part
+from hipsr_dsl.jit.trampolines import CallForm, Trampoline
 from hipsr_dsl.jit.wrappers import KernelWrapper
 
 _SYSTEM_NAMES = {"linux": "Linux", "macos": "macOS", "windows": "Windows"}
@@ -217,13 +218,10 @@ class TunedKernel(KernelWrapper):
     _own_run = run
 
     def _make_trampoline(self, form: CallForm, names: list[str]) -> Trampoline:
-        def follower(args: tuple[Any, ...], kwargs: dict[str, Any], learn: Trampoline) -> Trampoline:
-            keywords = self._completed(args, kwargs, None)
-            added = {name: value for name, value in keywords.items() if name not in kwargs}
-            inner = self._inner_trampoline(form.adding(added))
-            return lambda kind, grid, values: inner(grid, (*values, *added.values()))
-
-        return trampolines.choosing(self, form, names, self._key_names, follower)
+        site = CallSite(self, form, names)
+        return site.trampoline(
+            self._key_names, lambda values: Shortcut(site, values, self._completed(*form.split(values), None))
+        )
 
     def compile(self, *args: Any, target: str | None = None, **kwargs: Any) -> CompiledKernel:
         return self.fn.compile(*args, target=target, **self._completed(args, kwargs, target))

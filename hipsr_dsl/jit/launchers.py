@@ -28,6 +28,11 @@ def current() -> Launcher | PlainLauncher:
     return _loaded[0]
 
 
+def dispatching() -> Launcher | None:
+    """The current one, if it can serve calls by itself."""
+    return launcher if isinstance(launcher := current(), Launcher) and launcher.can_dispatch else None
+
+
 def binary_for(platform: Platform) -> bytes:
     def build() -> dict[str, bytes]:
         from hipsr_dsl.launcher.codegen import build_launcher

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from ctypes import Structure
+from typing import Any, Self
 
 from hipsr_dsl import settings
 from hipsr_dsl.jit import launchers, recording
 from hipsr_dsl.jit.compiled import CompiledKernel
 from hipsr_dsl.jit.guards import MISSING, Guards
 from hipsr_dsl.jit.specialise import Call
-from hipsr_dsl.launcher.abi import Binding, CpuLaunch, DictGuard, LaunchPlan
+from hipsr_dsl.launcher.abi import Binding, CpuLaunch, DictGuard, GuardSet, LaunchPlan
 from hipsr_dsl.launcher.native import Launcher
 from hipsr_dsl.runtime import framework
 from hipsr_dsl.runtime.cpu import CpuKernel
@@ -19,11 +20,34 @@ from hipsr_dsl.runtime.drivers import driver_in_use, loaded_drivers
 from hipsr_dsl.runtime.reporting import only_asserts, reporting_assertions
 
 
-class PlanBytes(bytes):
-    """The bytes of a `LaunchPlan`."""
+class Packed(bytes):
+    """The bytes of a structure."""
+
+    held: list[Any]  # Everything whose address is in it.
+
+    @classmethod
+    def of(cls, structure: Structure, *more: object) -> Self:
+        packed = cls(structure)
+        packed.held = [structure, *more]
+        return packed
+
+
+class PlanBytes(Packed):
+    """Of a `LaunchPlan`. It holds all whose address is in its key too."""
 
     launcher: Launcher
-    held: list[Any]  # Everything whose address is in the plan or in its key.
+
+
+def array_of(layout: Any, items: Sequence[Any]) -> Any:
+    return (layout * len(items))(*items)
+
+
+def guard_set(guards: Guards) -> GuardSet:
+    entries = [
+        DictGuard(table, key, *[value] * (value is not MISSING))
+        for table, key, value in guards.entries.values()
+    ]
+    return GuardSet(array_of(DictGuard, entries), len(entries), *[guards.checks_hold] * bool(guards.checks))
 
 
 def watch_environment() -> Guards:
@@ -50,17 +74,12 @@ def make_plan(compiled: CompiledKernel, gpu: int | None, call: Call, guards: Gua
             return None
     elif not isinstance(kernel, CpuKernel):
         return None
-    launcher = launchers.current()
-    if not (isinstance(launcher, Launcher) and launcher.can_dispatch):
+    if (launcher := launchers.dispatching()) is None:
         return None
     if owned:
         framework.attach(launcher)
     if not call.tensors:
         guards.checks.append(_stays_on_cpu(compiled.name, launcher))
-    entries = [
-        DictGuard(table, key, *[value] * (value is not MISSING))
-        for table, key, value in guards.entries.values()
-    ]
     bindings = [
         Binding(
             call.flattened.index(each.name),
@@ -70,7 +89,7 @@ def make_plan(compiled: CompiledKernel, gpu: int | None, call: Call, guards: Gua
         )
         for each in parameters
     ]
-    hooks: dict[str, Any] = {"check": guards.checks_hold} if guards.checks else {}
+    hooks: dict[str, Any] = {}
     if asserts:
         hooks["run"] = reporting_assertions(
             compiled._artifact, kernel.library, lambda address: launcher.run(CpuLaunch.from_address(address))
@@ -81,14 +100,13 @@ def make_plan(compiled: CompiledKernel, gpu: int | None, call: Call, guards: Gua
         threads=settings.thread_count(),
         prefers_openmp=bool(owned),
         result=compiled,
-        guards=(DictGuard * len(entries))(*entries),
-        guard_count=len(entries),
-        bindings=(Binding * len(bindings))(*bindings),
+        guards=guard_set(guards),
+        bindings=array_of(Binding, bindings),
         binding_count=len(bindings),
         marked_count=sum(each.is_marked for each in bindings),
     )
-    plan = PlanBytes(fields)
-    plan.launcher, plan.held = launcher, [fields, kernel]
+    plan = PlanBytes.of(fields, kernel)
+    plan.launcher = launcher
     return plan
 
 

@@ -2,36 +2,26 @@
 
 A trampoline is a function of the grid and of a tuple of all the arguments. So a launch passes from one
 decorator to the next with no keywords to match and no dicts to merge, which would take most of its time.
+While the framework builds a graph, a decorator's trampoline leaves the launch to `through_run`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from hipsr_dsl import settings
-from hipsr_dsl.jit.binder import MAX_REMEMBERED_CALLS
+from hipsr_dsl.runtime import framework
 
 Trampoline = Callable[..., Any]
 
 _COMPUTING = """
 def trampoline(grid, values):
-    if wrapper.values != heuristics or wrapper.fn.run != inner_run:
+    if (wrapper.values, wrapper.run, wrapper.fn.run) != state or framework.is_building_graph():
         return general(grid, values)
     {values}= values
     arguments = {{{items}}}
     {steps}
     return inner(grid, ({values}{computed}))
-"""
-_CHOOSING = """
-def trampoline(grid, values):
-    {values}= values
-    device = {devices}None
-    number = getattr(device, "id", device)  # CuPy's devices cannot be hashed.
-    kind = environment.get({target_key!r}), device.__class__, number, {keys}{dtypes}
-    return known.get(kind, learn)(kind, grid, values)
 """
 
 
@@ -59,6 +49,8 @@ def through_run(kernel: Any, form: CallForm) -> Trampoline:
 
     def trampoline(grid: Any, values: tuple[Any, ...]) -> Any:
         args, kwargs = form.split(values)
+        if framework.is_building_graph():
+            return framework.launch_as_op(kernel, grid)(*args, **kwargs)
         return kernel.run(*args, **{"grid": grid, "warmup": False} | kwargs)
 
     return trampoline
@@ -77,52 +69,8 @@ def computing(wrapper: Any, form: CallForm, names: Sequence[str], inner: Trampol
         ),
         computed="".join(f"computed{position}, " for position in range(len(heuristics))),
     )
-    general, inner_run = through_run(wrapper, form), wrapper.fn.run
-    return define(source, wrapper, heuristics=heuristics, inner=inner, inner_run=inner_run, general=general)
-
-
-def choosing(
-    wrapper: Any, form: CallForm, names: Sequence[str], keys: Sequence[str], follower: Callable[..., Any]
-) -> Trampoline:
-    """The trampoline of a wrapper whose choice goes by the device, the values of `keys` and the dtypes.
-
-    The first call of a kind goes through `run`. Then `follower(args, kwargs, learn)` may give a function that
-    serves the later ones. That takes what `learn` does, and calls it once the choice no longer holds.
-    """
-    known: dict[Hashable, Callable[..., Any]] = {}
-    general = through_run(wrapper, form)
-
-    def learn(kind: Hashable, grid: Any, values: tuple[Any, ...]) -> Any:
-        compiled = general(grid, values)
-        if len(known) >= MAX_REMEMBERED_CALLS:
-            known.clear()
-        known[kind] = (compiled and follower(*form.split(values), learn)) or learn
-        return compiled
-
-    variables = variables_of(names, wrapper._defaults)
-    passed = [variables[name] for name in wrapper._run_time_names if name in names]
-    source = _CHOOSING.format(
-        values=listed(names),
-        target_key=settings.TARGET_KEY,
-        devices="".join(f"getattr({each}, 'device', None) or " for each in passed),
-        keys=key_parts(filter(None, map(variables.get, keys))),
-        dtypes="".join(f"getattr({each}, 'dtype', None), " for each in passed),
-    )
-    return define(source, wrapper, known=known, learn=learn, environment=settings.ENVIRONMENT)
-
-
-def key_part(value: Any) -> Any:
-    """In a tuning key a tensor counts by its shape, and a list or a dict by its items."""
-    if isinstance(value, list | tuple):
-        return tuple(map(key_part, value))
-    if isinstance(value, dict):
-        return key_part([*value.items()])
-    is_tensor = isinstance(getattr(value, "shape", None), tuple | list) and not isinstance(value, np.generic)
-    return tuple(value.shape) if is_tensor else value
-
-
-def key_parts(variables: Iterable[str]) -> str:
-    return "".join(f"{each} if {each}.__class__ is int else key_part({each}), " for each in variables)
+    general, state = through_run(wrapper, form), (heuristics, wrapper.run, wrapper.fn.run)
+    return define(source, wrapper, heuristics=heuristics, inner=inner, state=state, general=general)
 
 
 def variables_of(names: Sequence[str], defaults: Mapping[str, Any]) -> dict[str, str]:
@@ -136,6 +84,6 @@ def listed(names: Sequence[str]) -> str:
 
 
 def define(source: str, wrapper: Any, **namespace: Any) -> Trampoline:
-    namespace |= {"wrapper": wrapper, "defaults": wrapper._defaults, "key_part": key_part}
+    namespace |= {"wrapper": wrapper, "defaults": wrapper._defaults, "framework": framework}
     exec(compile(source, f"<launch of {wrapper.__name__}>", "exec"), namespace)
     return namespace["trampoline"]

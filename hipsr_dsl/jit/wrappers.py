@@ -8,7 +8,7 @@ from sys import modules
 from types import MethodType
 from typing import Any
 
-from hipsr_dsl.jit import trampolines
+from hipsr_dsl.jit import launchers, trampolines
 from hipsr_dsl.jit.compiled import CompiledKernel
 from hipsr_dsl.jit.launchable import Launchable
 from hipsr_dsl.jit.specialise import tensors_among
@@ -20,12 +20,25 @@ from hipsr_dsl.runtime.tensors import Tensor
 _PLAIN_RUN = Launchable.run
 
 
+class _Trampolines(dict[Any, Trampoline]):
+    """By the two fields of a `CallForm`, or by the first alone if it has no keywords."""
+
+    def __init__(self, wrapper: KernelWrapper) -> None:
+        self._wrapper = wrapper
+
+    def __missing__(self, form: Any) -> Trampoline:
+        self[form] = trampoline_of(
+            self._wrapper, CallForm(form, ()) if type(form) is int else CallForm(*form)
+        )
+        return self[form]
+
+
 class KernelWrapper(Portable):
     """Libraries override or patch `run`. Where none has, launches take a quicker trampoline."""
 
     __name__: str
     _own_run: Any = None  # The `run` that `_make_trampoline` stands for.
-    _CACHES: tuple[str, ...] = ("_trampolines", "_inner_trampolines", "base_fn", "_defaults")
+    _CACHES: tuple[str, ...] = ("_launch", "_trampolines", "_inner_trampolines", "base_fn", "_defaults")
 
     def __init__(self, fn: Any, arg_names: Sequence[str]) -> None:
         self.fn, self.arg_names = fn, arg_names
@@ -37,7 +50,8 @@ class KernelWrapper(Portable):
             setattr(self, name, getattr(fn, name, fn.__name__))
 
     def _clear_caches(self) -> None:
-        self._trampolines: dict[object, Trampoline] = {}
+        vars(self).pop("_launch", None)
+        self._trampolines = _Trampolines(self)
         self._inner_trampolines: dict[tuple[Any, CallForm], Trampoline] = {}
 
     @functools.cached_property
@@ -57,17 +71,17 @@ class KernelWrapper(Portable):
         return tensors_among({name: arguments[name] for name in self._run_time_names if name in arguments})
 
     def __getitem__(self, grid: Any) -> Callable[..., CompiledKernel | None]:
-        if (framework.COMPILER in modules and framework.is_compiling()) or framework.is_building_graph():
+        if framework.COMPILER in modules and framework.is_compiling():
             return framework.launch_as_op(self, grid)
-        if grid is not None and self.run == self._own_run:
-            return MethodType(self._launch, grid)
-        return functools.partial(self.run, grid=grid, warmup=False)
+        return functools.partial(self._launch, grid) if grid is None else MethodType(self._launch, grid)
 
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> CompiledKernel | None:
-        trampoline = self._trampolines.get(key := (len(args), *kwargs) if kwargs else len(args))
-        if trampoline is None:
-            trampoline = self._trampolines[key] = trampoline_of(self, CallForm(len(args), tuple(kwargs)))
-        return trampoline(grid, args + tuple(kwargs.values()) if kwargs else args)
+        """Native code takes its place, where it can."""
+        if launcher := launchers.dispatching():
+            vars(self)["_launch"] = launcher.bound("hipsr_enter", self._trampolines, takes_keywords=True)
+        return self._trampolines[(len(args), tuple(kwargs)) if kwargs else len(args)](
+            grid, (*args, *kwargs.values())
+        )
 
     def _make_trampoline(self, form: CallForm, names: list[str]) -> Trampoline | None:
         raise NotImplementedError
@@ -101,13 +115,18 @@ def runs_plainly(kernel: Any) -> bool:
     return getattr(kernel.run, "__func__", None) is _PLAIN_RUN
 
 
+def runs_its_own_way(wrapper: Any) -> bool:
+    """Whether its `run` is the one that its trampolines stand for."""
+    return isinstance(wrapper, KernelWrapper) and wrapper.run == wrapper._own_run
+
+
 def trampoline_of(kernel: Any, form: CallForm) -> Trampoline:
     """It does what `kernel.run` does now."""
-    run, trampoline = getattr(kernel.run, "__func__", kernel.run), None
+    trampoline = None
     if {"grid", "warmup"}.isdisjoint(form.keywords):
         if runs_plainly(kernel) and (names := form.names(kernel.arg_names)):
             trampoline = kernel._binder.trampoline(names, form.positional)
-        elif run is getattr(type(kernel), "_own_run", None) and (names := form.names(kernel.arg_names)):
+        elif runs_its_own_way(kernel) and (names := form.names(kernel.arg_names)):
             trampoline = kernel._make_trampoline(form, names)
     return trampoline or trampolines.through_run(kernel, form)
 

@@ -18,6 +18,7 @@ DEADLOCK_MESSAGE = (
 # The Python objects that native code needs.
 OBJECTS = {
     **{"none": None, "true": True, "bool": bool, "int": int, "float": float, "tuple": tuple},
+    **{"list": list, "str": str},
     **{"ndarray": np.ndarray, "numpy_integer": np.integer, "numpy_floating": np.floating},
     **{"hipsr_error": HipsrError, "deadlock_message": DEADLOCK_MESSAGE},
 }
@@ -100,6 +101,14 @@ class DictGuard(Structure):
     _fields_ = [("table", py_object), ("key", py_object), ("expected", py_object)]
 
 
+class GuardSet(Structure):
+    _fields_ = [
+        ("entries", POINTER(DictGuard)),
+        ("count", c_int64),
+        ("check", py_object),  # Null, or a function that must return True.
+    ]
+
+
 class Binding(Structure):
     """Where one parameter of the compiled code comes from."""
 
@@ -120,11 +129,49 @@ class LaunchPlan(Structure):
         ("threads", c_int64),
         ("prefers_openmp", c_int64),
         ("result", py_object),
-        ("guards", POINTER(DictGuard)),
-        ("guard_count", c_int64),
-        ("check", py_object),  # Null, or a function that must return True.
+        ("guards", GuardSet),
         ("run", py_object),  # Null, or a function that takes the address of the `CpuLaunch`, and runs it.
         ("bindings", POINTER(Binding)),
         ("binding_count", c_int64),
         ("marked_count", c_int64),
+    ]
+
+
+class Attribute(Structure):
+    """Where `owner` is null, it is the value at `position`."""
+
+    _fields_ = [("owner", py_object), ("name", py_object), ("value", py_object), ("position", c_int64)]
+
+
+class Shortcut(Structure):
+    """How a decorator serves the calls of one kind."""
+
+    _fields_ = [
+        ("types", POINTER(Attribute)),  # Of the run-time arguments. They have no name.
+        ("type_count", c_int64),
+        ("tests", POINTER(Attribute)),  # Each must equal its value.
+        ("test_count", c_int64),
+        ("guards", GuardSet),
+        ("assignments", POINTER(Attribute)),
+        ("assignment_count", c_int64),
+        ("arguments", py_object),  # The dict for a grid function, with None for the caller's values.
+        ("plans", py_object),
+        ("follow", py_object),  # The trampoline for a call that has no plan.
+    ]
+
+
+class CallSite(Structure):
+    """One form of call to a decorator that has shortcuts."""
+
+    _fields_ = [
+        ("shortcuts", py_object),  # A dict of tuples of bytes that each hold a `Shortcut`.
+        ("learn", py_object),  # Takes the key too, for a call that has no shortcut.
+        ("key_part", py_object),  # Gives what stands in a key for a value that is no int, bool or str.
+        ("keys", POINTER(c_int64)),  # Positions among the values that a trampoline is given.
+        ("key_count", c_int64),
+        ("names", py_object),  # A tuple, of the values' names.
+        ("order", POINTER(c_int64)),  # All the values, with the run-time arguments first.
+        ("value_count", c_int64),
+        ("run_time_count", py_object),
+        ("no_options", py_object),  # An empty dict. Options count as constexprs here.
     ]

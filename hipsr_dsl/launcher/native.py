@@ -14,7 +14,7 @@ from hipsr_dsl.host.libraries import load_library, symbol_address
 from hipsr_dsl.host.process import at_fork
 from hipsr_dsl.launcher.abi import OBJECTS, Context, CpuLaunch
 
-_METH_FASTCALL = 0x80
+_METH_KEYWORDS, _METH_FASTCALL = 0x2, 0x80
 
 
 class _MethodDefinition(ctypes.Structure):
@@ -30,11 +30,12 @@ class Launcher:
         if status := self._function("hipsr_initialise")():
             raise OSError(status, os.strerror(status))
         self._held: list[object] = []  # What native code points into.
+        self._methods: dict[str, _MethodDefinition] = {}
         facts = {"main_thread": threading.main_thread().ident, "has_unequal_cores": has_unequal_cores()}
         self._context = self.shared(Context, OBJECTS | facts)
         self.run = self._function("hipsr_run", ctypes.POINTER(CpuLaunch))
         self.count_loads = self._function("hipsr_count_loads")
-        self.dispatch, self.key = self._python_function("hipsr_dispatch"), self._python_function("hipsr_key")
+        self.dispatch, self.key = self.bound("hipsr_dispatch", None), self.bound("hipsr_key", None)
         # The dispatcher reads objects as they are laid out in builds that have a GIL.
         self.can_dispatch = object.__basicsize__ == 16
         at_fork(after_in_child=self._after_fork)
@@ -52,14 +53,18 @@ class Launcher:
         self._context.openmp_thread_number, self._context.openmp_team_size = thread_number, team_size
         self._context.openmp_parallel = parallel
 
+    def bound(self, symbol: str, owner: object, takes_keywords: bool = False) -> Callable[..., Any]:
+        """A Python function, whose native code takes `owner` as its `self`."""
+        address, flags = (
+            symbol_address(self._library, symbol),
+            _METH_FASTCALL | _METH_KEYWORDS * takes_keywords,
+        )
+        definition = self._methods.setdefault(symbol, _MethodDefinition(symbol.encode(), address, flags))
+        prototype = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, ctypes.py_object, c_void_p)
+        return prototype(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.byref(definition), owner, None)
+
     def _function(self, symbol: str, *parameters: Any) -> Callable[..., int]:
         return ctypes.PYFUNCTYPE(c_int, *parameters)(symbol_address(self._library, symbol))
-
-    def _python_function(self, symbol: str) -> Callable[..., Any]:
-        definition = _MethodDefinition(symbol.encode(), symbol_address(self._library, symbol), _METH_FASTCALL)
-        self._held.append(definition)
-        prototype = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_void_p, c_void_p)
-        return prototype(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.byref(definition), None, None)
 
     def _after_fork(self) -> None:
         self._function("hipsr_forget_threads")()

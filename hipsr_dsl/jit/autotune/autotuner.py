@@ -14,17 +14,17 @@ from hipsr_dsl import settings
 from hipsr_dsl.core.targets import find_target
 from hipsr_dsl.errors import HipsrError
 from hipsr_dsl.host.locks import LOCK
-from hipsr_dsl.jit import trampolines
 from hipsr_dsl.jit.autotune.config import Config
 from hipsr_dsl.jit.autotune.search import Tuning, first_that_fits, has_model, ranked_by_model
-from hipsr_dsl.jit.autotune.shortcuts import Choice, Shortcut
+from hipsr_dsl.jit.autotune.shortcuts import TunedShortcut
 from hipsr_dsl.jit.autotune.trials import NoSafeTrial, fill_with_zeros
 from hipsr_dsl.jit.compiled import CompiledKernel, TuningResult
 from hipsr_dsl.jit.placement import place_of
 from hipsr_dsl.jit.recording import Launch
+from hipsr_dsl.jit.shortcuts import CallSite, key_part
 from hipsr_dsl.jit.specialise import tensors_among
-from hipsr_dsl.jit.trampolines import CallForm, Trampoline, key_part
-from hipsr_dsl.jit.wrappers import KernelWrapper, runs_plainly, wrapped_by
+from hipsr_dsl.jit.trampolines import CallForm, Trampoline
+from hipsr_dsl.jit.wrappers import KernelWrapper, wrapped_by
 
 Hook = Callable[..., object]
 
@@ -114,51 +114,14 @@ class Autotuner(KernelWrapper):
     _own_run = run
 
     def _make_trampoline(self, form: CallForm, names: list[str]) -> Trampoline:
-        shortcut = Shortcut(self, form, names)
-        follower = functools.partial(self._follower, form, shortcut)
-        checked = trampolines.choosing(self, form, names, self.keys, follower)
-        return shortcut.before(checked) if self.fn is self._kernel else checked
+        site = CallSite(self, form, names)
 
-    def _follower(
-        self,
-        form: CallForm,
-        shortcut: Shortcut,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        learn: Trampoline,
-    ) -> Trampoline | None:
-        """Launches with the configuration for this call, until a public attribute says otherwise."""
-        key, device = self._identify(self._named(args, kwargs))
-        cached, configs, config = self.cache.get(key), list(self.configs), self._known(key, device)
-        if config is None:
-            return None
-        fields = vars(config) | {"kwargs": dict(config.kwargs)}
-        keywords = {name: value for name, value in config.all_kwargs().items() if name not in kwargs}
-        added, inner_run = tuple(keywords.values()), self.fn.run
-        inner = self._inner_trampoline(form.adding(keywords))
-        choice = Choice(key, cached, configs, config, fields, inner_run)
-        may_cut_short = self.fn is self._kernel and runs_plainly(self.fn) and not config.pre_hook
+        def make_shortcut(values: Sequence[Any]) -> TunedShortcut | None:
+            key, device = self._identify(site.named(values))
+            config, is_watchable = self._known(key, device), type(vars(self).get("cache")) is dict
+            return TunedShortcut(site, values, key, config) if config and is_watchable else None
 
-        def follow(kind: Hashable, grid: Any, values: tuple[Any, ...]) -> CompiledKernel | None:
-            nonlocal may_cut_short
-            if (
-                self.cache.get(key) is not cached
-                or self.configs != configs
-                or config.__dict__ != fields
-                or self.fn.run != inner_run
-            ):
-                return learn(kind, grid, values)
-            self._thread.config = self._latest_config = config
-            if config.pre_hook:
-                config.pre_hook({"grid": grid, "warmup": False} | self._named(*form.split(values)) | keywords)
-            compiled = inner(grid, values + added)
-            if compiled and compiled.id not in self._winners:
-                self._note_winner(compiled, config, self._named(*form.split(values)))
-            if compiled and may_cut_short:
-                may_cut_short = shortcut.learn(kind, choice, keywords, values)
-            return compiled
-
-        return follow
+        return site.trampoline(self.keys, make_shortcut)
 
     def compile(self, *args: Any, target: str | None = None, **kwargs: Any) -> CompiledKernel:
         """Compile the configuration tuned for these arguments on `target`, or else the likeliest."""

@@ -12,6 +12,7 @@ from hipsr_dsl.launcher.codegen.exclusion import forget_launches
 from hipsr_dsl.launcher.codegen.job import initialise
 from hipsr_dsl.launcher.codegen.pool import forget_threads
 from hipsr_dsl.launcher.codegen.running import run
+from hipsr_dsl.launcher.codegen.shortcuts import enter, take_shortcut
 
 
 def build_launcher(platform: Platform, framework: Sequence[Routine]) -> bytes:
@@ -19,7 +20,7 @@ def build_launcher(platform: Platform, framework: Sequence[Routine]) -> bytes:
 
     `framework` defines the routines that `arguments.py` lists, for the tensors that are not NumPy's.
     """
-    own = initialise, forget_threads, forget_launches, run, key, dispatch, count_loads
+    own = initialise, forget_threads, forget_launches, run, key, dispatch, enter, take_shortcut, count_loads
     library = Library(platform, [*own, *framework])
     machine = toolchain.Machine(TRIPLES[platform], "generic", level=1)
     return toolchain.shared_object(toolchain.optimise(str(library), machine, level=1), machine)

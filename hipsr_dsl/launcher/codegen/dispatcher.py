@@ -8,7 +8,16 @@ done nothing. `hipsr_key` takes a list in place of `plans`, and returns the call
 from __future__ import annotations
 
 from hipsr_dsl.backends.llvm.notation import Code, Operand, Ref, Word, exported, routine
-from hipsr_dsl.launcher.abi import LEAST_LOCKED_BYTES, Axes, Context, CpuCode, CpuLaunch, GpuCode, LaunchPlan
+from hipsr_dsl.launcher.abi import (
+    LEAST_LOCKED_BYTES,
+    Axes,
+    Context,
+    CpuCode,
+    CpuLaunch,
+    GpuCode,
+    GuardSet,
+    LaunchPlan,
+)
 from hipsr_dsl.launcher.codegen.arguments import (
     MAX_ITEMS,
     Argument,
@@ -18,20 +27,16 @@ from hipsr_dsl.launcher.codegen.arguments import (
     make_key,
     mix_into_sizes,
 )
+from hipsr_dsl.launcher.codegen.objects import new_reference
 from hipsr_dsl.launcher.codegen.running import run
 
 _LEADING_ARGUMENTS = 3
 _AXIS_LIMIT = 1 << 31
 
 
-def _new_reference(code: Code, value: Word) -> Word:
-    code.invoke("Py_IncRef", value)
-    return value
-
-
 def _none_unless(code: Code, condition: Word) -> None:
     with code.when(condition == 0):
-        code.ret(_new_reference(code, code.shared(Context).none))
+        code.ret(new_reference(code, code.shared(Context).none))
 
 
 def _read_call(code: Code, objects: Word, count: Word, held: Operand) -> tuple[Ref[Reading], Word]:
@@ -53,14 +58,14 @@ def dispatch(code: Code, self: Word, objects: Word, count: Word) -> Word:
     owner = code.invoke("PyDict_GetItemWithError", objects[0], key)  # Bytes that hold a `LaunchPlan`.
     code.invoke("Py_DecRef", key)
     _none_unless(code, owner)
-    plan = Ref(LaunchPlan, code.invoke("PyBytes_AsString", _new_reference(code, owner)))
+    plan = Ref(LaunchPlan, code.invoke("PyBytes_AsString", new_reference(code, owner)))
     launch, result = code.new(CpuLaunch, clear=False), code.local(0)
     with (
         code.when(_read_grid(code, reading, objects[1], launch.grid)),
-        code.when(_guards_hold(code, plan)),
+        code.when(guards_hold(code, plan.guards)),
         code.when(_follow_plan(code, plan, reading, launch)),
     ):
-        result.value = _new_reference(code, plan.result)
+        result.value = new_reference(code, plan.result)
     code.invoke("Py_DecRef", owner)
     with code.when(result.value == 0):
         _none_unless(code, code.invoke("PyErr_Occurred"))
@@ -90,14 +95,14 @@ def _read_grid(code: Code, reading: Ref[Reading], grid: Ref[PyObject], axes: Ref
 
 
 @routine
-def _guards_hold(code: Code, plan: Ref[LaunchPlan]) -> Word:
-    with code.each(plan.guard_count) as index:
-        guard = plan.guards[index]
+def guards_hold(code: Code, guards: Ref[GuardSet]) -> Word:
+    with code.each(guards.count) as index:
+        guard = guards.entries[index]
         code.return_if(
             code.invoke("PyDict_GetItemWithError", guard.table, guard.key) != guard.expected, False
         )
-    code.return_if(plan.check == 0, True)
-    code.invoke("Py_DecRef", verdict := code.invoke("PyObject_CallNoArgs", plan.check))
+    code.return_if(guards.check == 0, True)
+    code.invoke("Py_DecRef", verdict := code.invoke("PyObject_CallNoArgs", guards.check))
     return verdict == code.shared(Context).true
 
 
@@ -164,7 +169,7 @@ def _mark_written(code: Code, plan: Ref[LaunchPlan], reading: Ref[Reading]) -> W
     tensors, filled = code.invoke("PyTuple_New", plan.marked_count), code.local(0)
     code.return_if(tensors == 0, False)
     with code.each(plan.binding_count) as index, code.when((binding := plan.bindings[index]).is_marked):
-        tensor = _new_reference(code, reading.arguments[binding.argument].object)
+        tensor = new_reference(code, reading.arguments[binding.argument].object)
         code.invoke("PyTuple_SetItem", tensors, filled.value, tensor)
         filled.value += 1
     has_marked = code.invoke("hipsr_framework_mark_written", tensors)

@@ -1,5 +1,7 @@
 """Launches after tuning skip `run`, and must still do all that it would."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -95,9 +97,9 @@ def test_a_grid_function_is_called_once_when_the_shortcut_does_not_fit():
     assert seen == [10] * len(calls)
 
 
-@pytest.mark.parametrize("raises", [False, True])
-def test_a_grid_for_another_dtypes_configuration_is_not_used(raises):
-    configs, seen = [hipsr.Config({"SIZE": 4}), hipsr.Config({"SIZE": 2}, pre_hook=lambda _: None)], []
+@pytest.mark.parametrize("pre_hook", [None, lambda _: None])
+def test_a_grid_function_sees_only_the_configuration_that_is_launched(pre_hook):
+    configs, seen = [hipsr.Config({"SIZE": 4}), hipsr.Config({"SIZE": 2}, pre_hook=pre_hook)], []
     pruning = {"early_config_prune": lambda configs, named, **_: [configs[named["out"].itemsize // 8]]}
 
     @hipsr.autotune(configs, key=[], prune_configs_by=pruning)
@@ -106,14 +108,47 @@ def test_a_grid_for_another_dtypes_configuration_is_not_used(raises):
         tl.store(out + tl.program_id(0) * SIZE + tl.arange(0, SIZE), 1)
 
     def grid(meta):
-        seen.append(suits := meta["SIZE"] * meta["out"].itemsize == 16)
-        assert suits or not raises
+        seen.append(meta["SIZE"] * meta["out"].itemsize)
         return (8 // meta["SIZE"],)
 
     for dtype in [np.int32] * 3 + [np.int64, np.int32] * 3:
         fill[grid](out := np.zeros(8, dtype))
         assert out.all()
-    assert seen.count(False) <= 1
+    configs[0].kwargs["SIZE"] = 8
+    fill[grid](np.zeros(8, np.int32))
+    assert seen == [16] * 9 + [32]
+
+
+def test_a_grid_function_may_raise_or_move_a_tensors_memory():
+    assert choice_of(kernel := tuned(), 5) == 10
+    with pytest.raises(ZeroDivisionError):
+        kernel[lambda meta: 1 / 0](out := np.zeros(1, np.int32), 5)
+    kernel[lambda meta: out.resize(1 << 20, refcheck=False) or (1,)](out, 5)
+    assert out[0] == 10
+
+
+def test_an_optional_tensor_counts_in_the_choice():
+    pruning = {"early_config_prune": lambda configs, named, **_: [configs[named["bias"] is None]]}
+
+    @hipsr.autotune([hipsr.Config({"CHOICE": choice}) for choice in (10, 20)], [], prune_configs_by=pruning)
+    @hipsr.kernel
+    def kernel(out, bias, CHOICE: tl.constexpr):
+        tl.store(out, CHOICE)
+
+    assert [choice_of(kernel, bias) for bias in (None, np.ones(1)) * 2] == [20, 10] * 2
+
+
+@pytest.mark.parametrize("outer", [lambda kernel: kernel, hipsr.heuristics({})])
+def test_tuned_launches_keep_no_references(outer):
+    kernel, out, size, axes = outer(tuned()), np.zeros(1, np.int32), 1 << 20, [1]
+    watched = out, size, axes, (grid := lambda meta: axes)
+
+    def launch(times):
+        for _ in range(times):
+            compiled = kernel[grid](out, size), kernel[axes](out, n=size)
+        return [sys.getrefcount(each) for each in (*watched, *compiled)]
+
+    assert launch(5) == launch(50)
 
 
 def test_a_configuration_may_give_a_run_time_argument():
