@@ -17,6 +17,7 @@ from hipsr_dsl.backends.cpu.passes.exact_roundings import skip_exact_roundings
 from hipsr_dsl.backends.cpu.passes.fusion import fuse_nests
 from hipsr_dsl.backends.cpu.passes.in_place import update_in_place
 from hipsr_dsl.backends.cpu.passes.interleaving import interleave_joins, merge_strided_stores
+from hipsr_dsl.backends.cpu.passes.lockstep import take_turns
 from hipsr_dsl.backends.cpu.passes.loop_flattening import flatten_loops
 from hipsr_dsl.backends.cpu.passes.private_sums import privatise_sums
 from hipsr_dsl.backends.cpu.passes.reduce_in_loops import reduce_in_loops
@@ -70,6 +71,7 @@ TILE_PASSES = [
     leave_operands_unpacked,
     cache_packed_operands,
     fuse_nests,
+    take_turns,
     allocate_scratch,
 ]
 _LINEAR_PASSES = ("sroa", "simplify_cfg", "aggressive_dce")

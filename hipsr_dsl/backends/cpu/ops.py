@@ -64,6 +64,7 @@ WANTED = Attribute[int]("wanted", int)
 PRIVATE = Attribute[bool]("private", bool, False)  # An update that may go to the thread's own copy.
 LOCKED = Attribute[bool]("locked", bool, False)  # It may reach its tensor by plain stores, under locks.
 BATCH = Attribute[int]("batch", int, 1)  # It runs once for this many iterations of its loop.
+TURN = Attribute[int]("turn", int, 0)  # After this many iterations, the next program may have its turn.
 
 
 def fills_words_from_rows(op: Op) -> bool:
@@ -111,6 +112,7 @@ STORES = ("store", FIELD_STORE)
 NESTED = (*COMPUTING_COPIES, *STORES, "reduce", "atomic_rmw", "atomic_cas")  # Those that loop nests hold.
 allow(VECTOR_AXIS, *NESTED)
 allow(NEST, *NESTED)
+allow(TURN, "for")
 allow(PRIVATE, "atomic_rmw")
 allow(LOCKED, "atomic_rmw")
 

@@ -46,6 +46,7 @@ class Frame:
     program_ids: list[llvm.Value] = field(default_factory=list)
     next_program_ids: list[llvm.Value] = field(default_factory=list)
     sinks: dict[Op, Callable[..., None]] = field(default_factory=dict)  # They take private sums' vectors.
+    takes_turns: dict[Op, llvm.Value] = field(default_factory=dict)  # Whether a loop that can does.
     slots: dict[Value, llvm.Value] = field(default_factory=dict)  # The current one of each cached operand.
     whereabouts: dict[Value, llvm.Value] = field(default_factory=dict)  # Of operands that may be unpacked.
 

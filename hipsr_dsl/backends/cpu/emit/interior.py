@@ -13,7 +13,9 @@ from hipsr_dsl.tile.analysis.indices.affine import Affine, AffineAnalysis
 from hipsr_dsl.tile.ir import Op
 from hipsr_dsl.tile.ops import MASK, OFFSETS
 
-_LONGEST_ROW = 16  # Vectors. In longer rows, finding the zones is a small part of the work.
+_LONGEST_ROW = (
+    16  # Vectors. In longer rows, finding the zones is a small part of the work, but strips need this.
+)
 
 
 class Interior(NamedTuple):
@@ -26,7 +28,8 @@ class Interior(NamedTuple):
 
 def find_interior(frame: Frame, nest: Nest) -> Interior:
     axes = long_axes(nest.shape)
-    if len(axes) < 2 or nest.axis not in axes or nest.shape[nest.axis] > _LONGEST_ROW * frame.native_lanes():
+    is_long = nest.shape[nest.axis] > _LONGEST_ROW * frame.native_lanes()
+    if len(axes) < 2 or nest.axis not in axes or is_long and not nest.reductions_across_rows:
         return Interior()
     affine, evaluate = AffineAnalysis({axis: nest.shape[axis] for axis in axes}), Evaluator(frame, {})
     conditions: list[Affine] = []

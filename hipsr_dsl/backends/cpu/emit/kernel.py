@@ -19,14 +19,14 @@ from hipsr_dsl.backends.cpu.emit.packing_cache import PackingCache
 from hipsr_dsl.backends.cpu.emit.polling import Poller
 from hipsr_dsl.backends.cpu.emit.prefetching import NextTile, Prefetcher
 from hipsr_dsl.backends.cpu.emit.private_sums import PrivateSums
+from hipsr_dsl.backends.cpu.emit.programs import Programs, ProgramsInLockstep, programs_of
 from hipsr_dsl.backends.cpu.emit.scans import emit_scan
 from hipsr_dsl.backends.cpu.emit.sorts import emit_sort
 from hipsr_dsl.backends.cpu.emit.stores import emit_store
 from hipsr_dsl.backends.cpu.emit.transposes import emit_transpose
 from hipsr_dsl.backends.cpu.emit.words import emit_pack_words
-from hipsr_dsl.backends.cpu.grid_order import grid_order
 from hipsr_dsl.backends.cpu.nests import Nest, Step, schedule_of
-from hipsr_dsl.backends.cpu.ops import BATCH, PRIVATE
+from hipsr_dsl.backends.cpu.ops import BATCH, PRIVATE, TURN
 from hipsr_dsl.backends.llvm import builder as llvm
 from hipsr_dsl.backends.llvm.elementwise import llvm_element
 from hipsr_dsl.backends.output import symbol_for
@@ -68,23 +68,14 @@ def write_kernel(program: Program, target: CpuTarget, options: Options) -> str:
     bounds = Bounds(code, program, arguments, scalars, poller)
     frame = Frame(code, target, options, program, scratch, bypassing, sizes, programs, dots, scalars, bounds)
 
-    ids, order = {}, grid_order(program)
-    remaining = first
-    for axis in order:
-        ids[axis] = code.variable(code.binary("urem", remaining, sizes[axis]))
-        remaining = code.binary("udiv", remaining, sizes[axis])
-    writer = _Writer(frame, program, poller)
+    writer = _Writer(frame, programs_of(frame, first, last), poller)
     if writer.sums.ops:
         with code.when(code.compare("eq", first, last)):
             writer.sums.merge()
-    with code.count(first, last):
-        frame.program_ids = [ids[axis].get() for axis in range(3)]
-        frame.next_program_ids = _next_program(frame, order)
+    with writer.programs.each() as follows:
         for cache in writer.caches.values():
-            cache.start_program()
+            cache.start_program(follows)
         writer.block(program.body)
-        for axis in order:
-            ids[axis].set(frame.next_program_ids[axis])
     if bypassing:
         fence_non_temporal_stores(code)
     code.ret()
@@ -92,18 +83,10 @@ def write_kernel(program: Program, target: CpuTarget, options: Options) -> str:
     return str(module)
 
 
-def _next_program(frame: Frame, order: list[int]) -> list[llvm.Value]:
-    code, carry, ids = frame.code, llvm.TRUE, list(frame.program_ids)
-    for axis in order:
-        advanced = code.add(ids[axis], code.cast("zext", carry, "i64"))
-        carry = code.compare("eq", advanced, frame.grid[axis])
-        ids[axis] = code.select(carry, llvm.i64(0), advanced)
-    return ids
-
-
 class _Writer:
-    def __init__(self, frame: Frame, program: Program, poller: Poller) -> None:
-        self.frame, self.code, self.poller = frame, frame.code, poller
+    def __init__(self, frame: Frame, programs: Programs, poller: Poller) -> None:
+        self.frame, self.code, self.poller, self.programs = frame, frame.code, poller, programs
+        program = frame.program
         self.memory, self.schedule = MemoryModel(program), schedule_of(program)
         self.prefetcher, self.sums = Prefetcher(program, self.schedule), PrivateSums(frame, program, poller)
         cached = (tile for loop in program.body.walk("for") for tile in cached_operands(loop))
@@ -200,7 +183,11 @@ class _Writer:
         caches = [self.caches[tile] for tile in cached_operands(op)]
         for cache in caches:
             cache.start_loop()
-        with code.count(start, stop, step) as index:
+        first = code.variable(start)
+        lockstep = self.programs if op[TURN] and isinstance(self.programs, ProgramsInLockstep) else None
+        if lockstep:
+            lockstep.resume(op, state := {-1: first, **carried.variables})
+        with code.count(first.get(), stop, step) as index:
             frame.scalars[body.arguments[0]] = index
             carried.bind(body.arguments[1:])
             self.iteration = iterations.get()
@@ -211,6 +198,12 @@ class _Writer:
             carried.assign(body.yields)
             iterations.set(code.add(self.iteration, 1))
             self.poller.count_trip(op)
+            if lockstep:
+                first.set(code.add(index, step))
+                has_had_turn = code.compare("eq", iterations.get(), op[TURN])
+                lockstep.end_iteration(
+                    op, state, code.select(self.is_last_iteration, llvm.FALSE, has_had_turn)
+                )
         for cache in caches:
             cache.finish_loop(iterations.get())
         carried.bind(op.results)

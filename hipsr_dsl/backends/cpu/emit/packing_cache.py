@@ -19,8 +19,9 @@ class PackingCache:
         self._left_for_next = frame.code.variable(llvm.i64(0))  # Iterations that the next program will find.
         self._found = self._is_wanted_next = self._uses_kept = self.needs_packing = llvm.TRUE
 
-    def start_program(self) -> None:
-        self._found = self._left_for_next.get()
+    def start_program(self, follows: llvm.Value) -> None:
+        """What was left is for the program after the one that ran last, which this is if it `follows`."""
+        self._found = self._frame.code.select(follows, self._left_for_next.get(), llvm.i64(0))
         self._left_for_next.set(llvm.i64(0))
 
     def start_loop(self) -> None:

@@ -287,7 +287,25 @@ def _next_tile(frame: Frame, prefetch: _Prefetch, host: Step, is_needed: llvm.Va
         return upcoming
     (across,) = extents.keys() - {axis}
     current = find(frame)._replace(is_exclusive=is_atomic(access))
+    if takes_turns := frame.takes_turns.get(body.parent) if body.parent else None:
+        upcoming = _or_beside(code, upcoming, current, takes_turns)
     return upcoming._replace(current=current, repetition=repetition(offsets, across))
+
+
+def _or_beside(
+    code: llvm.Function, upcoming: NextTile, current: NextTile, takes_turns: llvm.Value
+) -> NextTile:
+    """While programs take turns, the next tile is the one that continues the rows of this."""
+
+    def offset_at(counters: Mapping[int, llvm.Value]) -> llvm.Value:
+        beside = code.add(current.offset_at(counters), current.extents[current.axis])
+        return code.select(takes_turns, beside, upcoming.offset_at(counters))
+
+    base, is_needed = (
+        code.select(takes_turns, *pair)
+        for pair in ((current.base, upcoming.base), (current.is_needed, upcoming.is_needed))
+    )
+    return upcoming._replace(base=base, offset_at=offset_at, is_needed=is_needed)
 
 
 def _weight(nest: Nest) -> int:

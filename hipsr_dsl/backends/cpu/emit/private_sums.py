@@ -24,7 +24,7 @@ from hipsr_dsl.backends.cpu.passes.private_sums import (
     QUEUED_UPDATES,
     private_sums_of,
 )
-from hipsr_dsl.backends.cpu.passes.scratch import tile_bytes
+from hipsr_dsl.backends.cpu.passes.scratch import sums_start
 from hipsr_dsl.backends.cpu.storage import CACHE_LINE
 from hipsr_dsl.backends.llvm import builder as llvm
 from hipsr_dsl.backends.llvm.elementwise import llvm_element
@@ -45,7 +45,7 @@ class PrivateSums:
         self._frame, self._code, self._poller = frame, code, poller
         self.ops = private_sums_of(program)
         self._functions = {base: define_applying(frame, op) for base, op in self.ops.items()}
-        self._queue = code.offset(frame.scratch, "i8", tile_bytes(program))
+        self._queue = code.offset(frame.scratch, "i8", sums_start(program))
         self._copies: dict[Value, llvm.Value] = {}  # Each stands for its tensor's base.
         self._bytes = self._elements = llvm.i64(0)
         for base, op in self.ops.items():

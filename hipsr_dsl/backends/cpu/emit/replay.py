@@ -8,8 +8,8 @@ from collections import ChainMap
 from hipsr_dsl.backends.cpu.emit import memory
 from hipsr_dsl.backends.cpu.emit.frame import Frame
 from hipsr_dsl.backends.llvm import builder as llvm
-from hipsr_dsl.tile.edges import next_values
-from hipsr_dsl.tile.ir import Block, Value
+from hipsr_dsl.tile.edges import first_values, next_values
+from hipsr_dsl.tile.ir import Block, Op, Value
 from hipsr_dsl.tile.ops import STEP, STOP
 
 
@@ -25,6 +25,12 @@ def replay_next(frame: Frame, scalars: list[Value], body: Block) -> Frame:
     changed = {carried: now[value] for carried, value in next_values(loop).items() if carried in scalars}
     changed[index] = frame.code.add(now[index], now[loop[STEP]])
     return _replay(frame, scalars, body, changed, may_load=has_next(frame, body))
+
+
+def replay_first(frame: Frame, scalars: list[Value], loop: Op) -> Frame:
+    """For the first iteration of a loop that has yet to start."""
+    changed = {x: frame.scalars[first] for x, first in first_values(loop).items() if x in scalars}
+    return _replay(frame, scalars, loop.blocks[0], changed)
 
 
 def has_next(frame: Frame, body: Block) -> llvm.Value:

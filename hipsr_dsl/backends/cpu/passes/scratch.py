@@ -7,7 +7,8 @@ import sys
 
 from hipsr_dsl.backends.cpu.dot.packing_cache import cached_operands
 from hipsr_dsl.backends.cpu.nests import Nest, schedule_of
-from hipsr_dsl.backends.cpu.ops import COMPUTING_COPIES, Scratch
+from hipsr_dsl.backends.cpu.ops import COMPUTING_COPIES, TURN, Scratch
+from hipsr_dsl.backends.cpu.passes.lockstep import GROUP, state_bytes
 from hipsr_dsl.backends.cpu.passes.private_sums import PRIVATE_BYTES, QUEUE_BYTES, private_sums_of
 from hipsr_dsl.backends.cpu.storage import SLACK, Owners, slots_of, total_bytes
 from hipsr_dsl.core.targets import CpuTarget
@@ -38,13 +39,18 @@ def allocate_scratch(program: Program, target: CpuTarget) -> None:
         )
 
 
-def scratch_bytes(program: Program) -> int:
-    return tile_bytes(program) + (QUEUE_BYTES + PRIVATE_BYTES) * bool(private_sums_of(program))
-
-
-def tile_bytes(program: Program) -> int:
+def states_start(program: Program) -> int:
+    """After the tiles come the states of suspended programs, and then private sums."""
     ends = (tile.type.buffer.offset + total_bytes(tile) for tile in program.values() if tile.type.buffer)
     return max(ends, default=0) + SLACK
+
+
+def sums_start(program: Program) -> int:
+    return states_start(program) + GROUP * sum(state_bytes(op) for op in program.body.walk("for") if op[TURN])
+
+
+def scratch_bytes(program: Program) -> int:
+    return sums_start(program) + (QUEUE_BYTES + PRIVATE_BYTES) * bool(private_sums_of(program))
 
 
 def _live_ranges(program: Program, owners: Owners) -> dict[Value, LiveRange]:
