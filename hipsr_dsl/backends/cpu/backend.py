@@ -16,7 +16,7 @@ from hipsr_dsl.backends.cpu.passes import materialise
 from hipsr_dsl.backends.cpu.passes.exact_roundings import skip_exact_roundings
 from hipsr_dsl.backends.cpu.passes.fusion import fuse_nests
 from hipsr_dsl.backends.cpu.passes.in_place import update_in_place
-from hipsr_dsl.backends.cpu.passes.interleaving import interleave_joins, merge_strided_stores
+from hipsr_dsl.backends.cpu.passes.interleaving import gather_repeats, interleave_joins, merge_strided_stores
 from hipsr_dsl.backends.cpu.passes.lockstep import take_turns
 from hipsr_dsl.backends.cpu.passes.loop_flattening import flatten_loops
 from hipsr_dsl.backends.cpu.passes.private_sums import privatise_sums
@@ -55,6 +55,7 @@ TILE_PASSES = [
     multiply_vectors,
     reduce_in_loops,
     privatise_sums,
+    gather_repeats,
     interleave_joins,
     merge_strided_stores,
     lower_sorts,

@@ -59,19 +59,22 @@ def plan_strips(
             plan.of_column.append((value, point))
         elif value.made_by("gather") and along.varies(value, point):
             return None
-        elif (load := value.made_by("load")) and (load, point) not in contiguous:
-            index = beneath_views((load[OFFSETS], point))
-            if not along.varies(*index):
-                continue
-            if not (form := along.form(*index)) or not form.is_contiguous(nest.axis):
-                return None
-            if not form.conditions:
-                plan.starts[index] = form.base
-            elif _cannot_wrap(program, load) and (parts := separate(index, by_row, along.varies)):
-                plan.runs[index] = parts
-            else:
-                return None
-    return None if any(is_volatile(load) for load, _ in nest.accesses) else plan
+    for load, point in nest.accesses:
+        index = beneath_views((load[OFFSETS], point))
+        if is_volatile(load):
+            return None
+        if (load, point) in contiguous or not along.varies(*index):
+            continue
+        form = form if (form := along.form(*index)) and form.is_contiguous(nest.axis) else None
+        if form and not form.conditions:
+            plan.starts[index] = form.base
+        elif not by_row(load.result, point):  # It gathers, once for each strip.
+            continue
+        elif form and _cannot_wrap(program, load) and (parts := separate(index, by_row, along.varies)):
+            plan.runs[index] = parts
+        else:
+            return None
+    return plan
 
 
 def _cannot_wrap(program: Program, load: Op) -> bool:

@@ -18,7 +18,7 @@ from hipsr_dsl.backends.cpu.nests import Nest
 from hipsr_dsl.backends.cpu.ops import COMPUTING_COPIES
 from hipsr_dsl.backends.cpu.strips import Strips
 from hipsr_dsl.backends.llvm import builder as llvm
-from hipsr_dsl.tile.analysis.elements import beneath_views, whole
+from hipsr_dsl.tile.analysis.elements import Element, beneath_views, whole
 from hipsr_dsl.tile.analysis.indices.separable import Term
 from hipsr_dsl.tile.ops import OFFSETS
 
@@ -84,6 +84,7 @@ class _Vector:
         copies = {op.result for op in nest.ops if op.name in COMPUTING_COPIES}
         self.strip = Evaluator(frame, counters, nest.axis, lanes, recomputes=lambda copy, _: copy in copies)
         self.strip.known |= dict.fromkeys(interior.true_masks, llvm.TRUE)
+        self.strip.row_starts = self._row_starts(self.strip)
         for element in plan.of_column:
             self.strip(*element)
         self.shifts = []  # What the column adds to each offset, less the lane. It is constant in a run.
@@ -124,15 +125,19 @@ class _Vector:
     def _at_row(self, row: llvm.Value) -> Evaluator:
         code, plan, strip = self.code, self.plan, self.strip
         evaluate = replace(strip, counters={**strip.counters, plan.across: row}, known=dict(strip.known))
-        starts = {index: evaluate.scalar(start) for index, start in plan.starts.items()}
-        for (load, point), offsets in self.interior.offsets.items():
-            starts[beneath_views((load[OFFSETS], point))] = offsets.at_row(code, {plan.across: row})
-        evaluate.row_starts = {index: code.resize(start, "i64") for index, start in starts.items()}
-        evaluate.patterns = {}
+        evaluate.row_starts, evaluate.patterns = self._row_starts(evaluate), {}
         for (index, parts), shift in zip(plan.runs.items(), self.run_shifts, strict=True):
             first = code.resize(code.add(_sum(evaluate, parts.of_row, shift.type), shift), "i64")
             evaluate.patterns[index] = Run(first, tuple(range(strip.lanes)))
         return evaluate
+
+    def _row_starts(self, row: Evaluator) -> dict[Element, llvm.Value]:
+        row, across = replace(row, known=dict(row.known)), self.plan.across  # It learns of this row alone.
+        starts = {index: row.scalar(start) for index, start in self.plan.starts.items()}
+        for (load, point), offsets in self.interior.offsets.items():
+            index = beneath_views((load[OFFSETS], point))
+            starts[index] = offsets.at_row(self.code, {across: row.counters[across]})
+        return {index: self.code.resize(start, "i64") for index, start in starts.items()}
 
 
 def _sum(evaluate: Evaluator, terms: list[Term], element: str) -> llvm.Value:

@@ -10,6 +10,7 @@ from hipsr_dsl.tile.analysis.elements import (
     beneath_views,
     long_axes,
     operand_elements,
+    reorders,
     whole,
 )
 from hipsr_dsl.tile.analysis.indices.affine import form_along
@@ -17,7 +18,7 @@ from hipsr_dsl.tile.analysis.indices.facts import Facts, find_facts
 from hipsr_dsl.tile.analysis.indices.ranges import Range
 from hipsr_dsl.tile.analysis.memory import MemoryModel, effects_in, releases
 from hipsr_dsl.tile.ir import Op, Program, Type, Value
-from hipsr_dsl.tile.ops import AXIS, BASE, CORNER, DATA, MASK, OFFSETS, SOURCE
+from hipsr_dsl.tile.ops import AXIS, BASE, CORNER, DATA, IF_FALSE, IF_TRUE, MASK, OFFSETS, SOURCE
 from hipsr_dsl.tile.rewriter import Builder, erase, replace
 
 _MOST_FIELDS = 4
@@ -37,8 +38,7 @@ def interleave_joins(program: Program, target: CpuTarget) -> None:
         if count not in (2, _MOST_FIELDS) or rows < _SHORTEST_ROW or type.shape[-1] < rows * count:
             continue
         build, flat = Builder.before(op), Type("i32", (*outer, rows * count))
-        position = build.value("iota", [], Type("i32", flat.shape[-1:]))
-        position = build.value("broadcast", [position], flat) if outer else position
+        position = _positions(build, flat.shape)
         row, joined = build.binary("shrui", position, count.bit_length() - 1), None
         for field in range(count):
             corner = CORNER((*(0 for _ in outer), 0, field))
@@ -51,6 +51,47 @@ def interleave_joins(program: Program, target: CpuTarget) -> None:
             joined = picked
         assert joined
         replace(op, joined if joined.shape == type.shape else build.value("reshape", [joined], type))
+
+
+def gather_repeats(program: Program, target: CpuTarget) -> None:
+    """A reshape that only repeats each element of a row, or all of it, is a gather from the row.
+
+    Packed weights are spread so, by `interleave(w, w)`, and so are the shifts that unpack them.
+    """
+    repeats: dict[Value, tuple[Value, int]] = {}  # What each gather repeats, and how often each element.
+    for op in program.body.walk("reshape"):
+        source, type = op[SOURCE], op.result.type
+        if (select := source.made_by("arith.select")) and select[IF_TRUE] is select[IF_FALSE]:
+            source = select[IF_TRUE]
+        if not reorders(op) or not source.made_by("broadcast") or len(source.shape) < 2:
+            continue
+        tile, point = beneath_views((source, whole(source.shape)))
+        kept = [each.axis for each in point if each.axis is not None]
+        *outer, rows, count = source.shape
+        if not tile.shape or count.bit_count() > 1 or type.shape[-1] % count or COMPUTED in point:
+            continue
+        build, last = Builder.before(op), len(source.shape) - 1
+        if kept == [last]:
+            row = build.value(
+                "slice", [source], source.type._replace(shape=(*[1] * last, count)), CORNER((0,) * (last + 1))
+            )
+            row = build.value("reshape", [row], type._replace(shape=(count,)))
+            places = build.binary("andi", _positions(build, type.shape[-1:]), count - 1)
+            row = build.value("gather", [row, places], type._replace(shape=type.shape[-1:]), AXIS(0))
+            replace(op, build.value("broadcast", [row], type))
+        elif last not in kept and type.shape == (*outer, rows * count):
+            if tile.shape != (*outer, rows) or point != whole(source.shape)[:-1]:
+                continue
+            tile, before = repeats.get(tile, (tile, 1))
+            places = build.binary("shrui", _positions(build, type.shape), (count * before).bit_length() - 1)
+            replace(op, gathered := build.value("gather", [tile, places], type, AXIS(len(outer))))
+            repeats[gathered] = tile, count * before
+
+
+def _positions(build: Builder, shape: tuple[int, ...]) -> Value:
+    """Along the last axis."""
+    positions = build.value("iota", [], Type("i32", shape[-1:]))
+    return build.value("broadcast", [positions], Type("i32", shape)) if shape[1:] else positions
 
 
 def merge_strided_stores(program: Program, target: CpuTarget) -> None:
