@@ -118,6 +118,13 @@ def _check_sort(op: mlir.ir.Operation) -> None:
     _require_types(op, "a result", op.results, [_tile_type(shape, keys.element_type)])
 
 
+def _check_histogram(op: mlir.ir.Operation) -> None:
+    if any(
+        (str(each.type.element_type), each.type.rank) != ("i32", 1) for each in (op.operands[0], op.result)
+    ):
+        raise op_error(op, "expects keys and counts of i32, with one axis each")
+
+
 def _check_atomic(op: mlir.ir.Operation) -> None:
     _require_one_shape(op, [*op.operands[1:], op.result])
     values = op.operands[len(_ACCESS) :]
@@ -201,6 +208,7 @@ _DEFINITIONS = [
         {"descending": _UNIT},
         rule=_check_sort,
     ),
+    OpDefinition("tile.histogram", (Group("keys", _TILE),), Group("results", _TILE), rule=_check_histogram),
     _combining("tile.reduce"),
     _combining("tile.scan"),
     OpDefinition(

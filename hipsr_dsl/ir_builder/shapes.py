@@ -114,6 +114,10 @@ def sort(keys: tensor, axis: int, count: int, descending: bool) -> tensor:
     return emit("tile.sort", [keys], keys.dtype, shape, axis=axis, **options)
 
 
+def histogram(keys: tensor, bins: int) -> tensor:
+    return emit("tile.histogram", [keys], dtypes.int32, (bins,))
+
+
 def iota(size: int) -> tensor:
     return emit("vector.step", [], dtypes.int32, (size,)) if size > 1 else constant(0, dtypes.int32, (1,))
 

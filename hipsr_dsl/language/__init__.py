@@ -36,6 +36,7 @@ from hipsr_dsl.language.blocks import (
     store_tensor_descriptor,
     tensor_descriptor,
 )
+from hipsr_dsl.language.counting import histogram
 from hipsr_dsl.language.debugging import device_assert, device_print
 from hipsr_dsl.language.elementwise import (
     PropagateNan,
@@ -126,7 +127,7 @@ from hipsr_dsl.language.reductions import (
     xor_sum,
 )
 from hipsr_dsl.language.sorting import bitonic_merge, sort, topk
-from hipsr_dsl.language.standard import histogram, sigmoid, softmax, swizzle2d
+from hipsr_dsl.language.standard import sigmoid, softmax, swizzle2d
 from hipsr_dsl.language.tiles import (
     arange,
     broadcast,

@@ -10,8 +10,6 @@ from hipsr_dsl.language.markers import constexpr_function
 from hipsr_dsl.language.registry import method
 from hipsr_dsl.source.function import DeviceFunction
 
-_LARGEST_COMPARISON = 1 << 14  # Elements times bins, above which a histogram counts one bin at a time.
-
 
 def __getattr__(name: str) -> Any:
     """Triton defines many of `tl`'s functions here, and libraries import them by this path."""
@@ -53,20 +51,3 @@ def swizzle2d(i: Any, j: Any, size_i: Any, size_j: Any, size_g: Any) -> Any:
     group, within = (i * size_j + j) // (size_g * size_j), (i * size_j + j) % (size_g * size_j)
     rows = tl.minimum(size_i - group * size_g, size_g)
     return group * size_g + within % rows, within // rows
-
-
-@method
-@DeviceFunction
-def histogram(input: Any, num_bins: int, mask: Any = None) -> Any:
-    """How many of the integers equal each of 0 to `num_bins - 1`, among those that `mask` keeps."""
-    tl.static_assert(input.dtype.is_int(), "tl.histogram counts integers")
-    keys = input if input.dtype.primitive_bitwidth > 32 else input.to(tl.int32)
-    if mask is not None:
-        keys = tl.where(mask, keys, num_bins)
-    keys, bins = keys.ravel(), tl.arange(0, num_bins)
-    if keys.numel * num_bins <= _LARGEST_COMPARISON:
-        return tl.sum(keys[:, None] == bins[None, :], 0, dtype=tl.int32)
-    counts = tl.zeros([num_bins], tl.int32)
-    for key in range(num_bins):
-        counts = tl.where(bins == key, tl.sum(keys == key, dtype=tl.int32), counts)
-    return counts

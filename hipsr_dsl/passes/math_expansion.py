@@ -1,4 +1,4 @@
-"""Replaces each `math` op that is not an instruction, and each sort on a GPU, with a library function."""
+"""Replaces each `math` op that is not an instruction, and a GPU's sorts and histograms, with library code."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 from hipsr_dsl.core.targets import CpuTarget, Target
 from hipsr_dsl.ir import mlir
+from hipsr_dsl.language.counting import count_by_comparing
 from hipsr_dsl.language.elementary import error_functions, exponentials, logarithms, powers, trigonometry
 from hipsr_dsl.language.sorting import bitonic_network
 from hipsr_dsl.passes.rewriting import as_tensor, before, constant_of, element_name, replace
@@ -44,6 +45,12 @@ def expand_math(module: mlir.ir.Module, target: Target, native: Native = ()) -> 
             options = axis, op.result.type.shape[axis], "descending" in op.attributes
             with before(op, target) as builder:
                 result = builder.call(bitonic_network, as_tensor(op.operands[0]), *options).handle
+            replace(op, result)
+        elif op.name == "tile.histogram" and not isinstance(target, CpuTarget):
+            with before(op, target) as builder:
+                result = builder.call(
+                    count_by_comparing, as_tensor(op.operands[0]), *op.result.type.shape
+                ).handle
             replace(op, result)
 
 

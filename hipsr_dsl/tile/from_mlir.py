@@ -45,6 +45,7 @@ _NAMES = {
             "scan",
             "gather",
             "sort",
+            "histogram",
             "dot_scaled",
             "inline_asm",
             "log",

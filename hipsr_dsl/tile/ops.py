@@ -219,6 +219,7 @@ COMBINING = [keeps_the_element, combines_two_of_each_result]
 define("reduce", [VALUES], [AXIS, REDUCTION], [], [*COMBINING, drops_the_axis], results=None, blocks=1)
 define("scan", [VALUES], [AXIS, REVERSE], [], [*COMBINING, keeps_the_shape], results=None, blocks=1)
 define("sort", [SOURCE], [AXIS, DESCENDING], rules=[keeps_the_element, shortens_only_the_axis])
+define("histogram", [SOURCE], rules=[keeps_the_element])
 define("dot", [LEFT, RIGHT, ADDEND], rules=[multiplies_matrices])
 LEFT_SCALES, RIGHT_SCALES = Operand("left_scales"), Operand("right_scales")
 FORMATS = Attribute[tuple[str, str]]("formats", tuple)

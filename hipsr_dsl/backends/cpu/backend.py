@@ -25,6 +25,7 @@ from hipsr_dsl.backends.cpu.passes.row_locks import lock_rows
 from hipsr_dsl.backends.cpu.passes.row_quotients import materialise_row_quotients
 from hipsr_dsl.backends.cpu.passes.scratch import allocate_scratch, scratch_bytes
 from hipsr_dsl.backends.cpu.passes.sorts import lower_sorts
+from hipsr_dsl.backends.cpu.passes.unused import erase_unused
 from hipsr_dsl.backends.cpu.passes.vector_axes import choose_vector_axes
 from hipsr_dsl.backends.llvm import toolchain
 from hipsr_dsl.backends.llvm.halves import half_conversions
@@ -59,6 +60,7 @@ TILE_PASSES = [
     interleave_joins,
     merge_strided_stores,
     lower_sorts,
+    erase_unused,
     materialise.materialise_required,
     lower_dots,
     skip_exact_roundings,

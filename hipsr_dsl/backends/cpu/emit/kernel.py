@@ -11,6 +11,7 @@ from hipsr_dsl.backends.cpu.emit.atomics import atomic, emit_atomic_nest
 from hipsr_dsl.backends.cpu.emit.bounds import Bounds
 from hipsr_dsl.backends.cpu.emit.evaluator import Evaluator
 from hipsr_dsl.backends.cpu.emit.frame import Frame
+from hipsr_dsl.backends.cpu.emit.histograms import emit_histogram
 from hipsr_dsl.backends.cpu.emit.memory import load
 from hipsr_dsl.backends.cpu.emit.microkernel import emit_microkernel
 from hipsr_dsl.backends.cpu.emit.nests import emit_nest
@@ -134,6 +135,8 @@ class _Writer:
             emit_pack_words(frame, step)
         elif step.name == "cpu.sort_rows":
             emit_sort(frame, step)
+        elif step.name == "histogram":
+            emit_histogram(frame, step)
         elif step.name == "scan":
             emit_scan(frame, step)
         elif step.is_control_flow:

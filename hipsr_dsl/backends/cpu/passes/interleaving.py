@@ -17,7 +17,7 @@ from hipsr_dsl.tile.analysis.indices.affine import form_along
 from hipsr_dsl.tile.analysis.indices.facts import Facts, find_facts
 from hipsr_dsl.tile.analysis.indices.ranges import Range
 from hipsr_dsl.tile.analysis.memory import MemoryModel, effects_in, releases
-from hipsr_dsl.tile.ir import Op, Program, Type, Value
+from hipsr_dsl.tile.ir import Op, Program, Shape, Type, Value
 from hipsr_dsl.tile.ops import AXIS, BASE, CORNER, DATA, IF_FALSE, IF_TRUE, MASK, OFFSETS, SOURCE
 from hipsr_dsl.tile.rewriter import Builder, erase, replace
 
@@ -58,37 +58,35 @@ def gather_repeats(program: Program, target: CpuTarget) -> None:
 
     Packed weights are spread so, by `interleave(w, w)`, and so are the shifts that unpack them.
     """
-    repeats: dict[Value, tuple[Value, int]] = {}  # What each gather repeats, and how often each element.
-    for op in program.body.walk("reshape"):
-        source, type = op[SOURCE], op.result.type
+    repeats: dict[Element, tuple[Value, int]] = {}  # What each such gather repeats, and how often.
+    for op in filter(reorders, program.body.walk("reshape")):
+        source, type, build = op[SOURCE], op.result.type, Builder.before(op)
         if (select := source.made_by("arith.select")) and select[IF_TRUE] is select[IF_FALSE]:
             source = select[IF_TRUE]
-        if not reorders(op) or not source.made_by("broadcast") or len(source.shape) < 2:
+        (*outer, count), (_, point) = source.shape, beneath_views((source, whole(source.shape)))
+        axes = {each.axis for each in point} - {None}
+        if not axes or COMPUTED in point or count == 1 or count.bit_count() > 1 or type.shape[-1] % count:
             continue
-        tile, point = beneath_views((source, whole(source.shape)))
-        kept = [each.axis for each in point if each.axis is not None]
-        *outer, rows, count = source.shape
-        if not tile.shape or count.bit_count() > 1 or type.shape[-1] % count or COMPUTED in point:
-            continue
-        build, last = Builder.before(op), len(source.shape) - 1
-        if kept == [last]:
-            row = build.value(
-                "slice", [source], source.type._replace(shape=(*[1] * last, count)), CORNER((0,) * (last + 1))
-            )
-            row = build.value("reshape", [row], type._replace(shape=(count,)))
-            places = build.binary("andi", _positions(build, type.shape[-1:]), count - 1)
-            row = build.value("gather", [row, places], type._replace(shape=type.shape[-1:]), AXIS(0))
-            replace(op, build.value("broadcast", [row], type))
-        elif last not in kept and type.shape == (*outer, rows * count):
-            if tile.shape != (*outer, rows) or point != whole(source.shape)[:-1]:
-                continue
-            tile, before = repeats.get(tile, (tile, 1))
+        if axes == {len(outer)}:
+            row, flat = _corner(build, source, (*[1] * len(outer), count), (count,)), type.shape[-1:]
+            places = build.binary("andi", _positions(build, flat), count - 1)
+            tiled = build.value("gather", [row, places], type._replace(shape=flat), AXIS(0))
+            replace(op, build.value("broadcast", [tiled], type))
+        elif len(outer) not in axes and type.shape == (*outer[:-1], outer[-1] * count):
+            rows = _corner(build, source, (*outer, 1), tuple(outer))
+            earlier = beneath_views((rows, whole(rows.shape)))
+            rows, before = repeats.get(earlier, (rows, 1)) if earlier[0].shape == rows.shape else (rows, 1)
             places = build.binary("shrui", _positions(build, type.shape), (count * before).bit_length() - 1)
-            replace(op, gathered := build.value("gather", [tile, places], type, AXIS(len(outer))))
-            repeats[gathered] = tile, count * before
+            replace(op, spread := build.value("gather", [rows, places], type, AXIS(len(outer) - 1)))
+            repeats[spread, whole(type.shape)] = rows, count * before
 
 
-def _positions(build: Builder, shape: tuple[int, ...]) -> Value:
+def _corner(build: Builder, tile: Value, shape: Shape, reshaped: Shape) -> Value:
+    corner = build.value("slice", [tile], tile.type._replace(shape=shape), CORNER((0,) * len(shape)))
+    return build.value("reshape", [corner], tile.type._replace(shape=reshaped))
+
+
+def _positions(build: Builder, shape: Shape) -> Value:
     """Along the last axis."""
     positions = build.value("iota", [], Type("i32", shape[-1:]))
     return build.value("broadcast", [positions], Type("i32", shape)) if shape[1:] else positions

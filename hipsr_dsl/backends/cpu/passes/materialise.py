@@ -60,7 +60,7 @@ def materialise_required(program: Program, target: CpuTarget) -> None:
             source = materialise_row_major(op[SOURCE])
             replace(op, Builder.before(op).value("cpu.reinterpret", [source], op.result.type))
     for op in program.body.walk():
-        for position in range(len(op.results)) if op.name in ("gather", "scan") else ():
+        for position in range(len(op.results)) if op.name in ("gather", "scan", "histogram") else ():
             if is_lazy(op[position]):
                 op[position] = materialise_row_major(op[position])
         for edge in edges_of(op):
