@@ -26,6 +26,9 @@ def load(
         kind = "load" if address.lanes == 1 else "gather"
         name = f"llvm.masked.{kind}.{llvm.mangle(type)}.{llvm.mangle(address.type)}"
         return code.call(name, type, address, code.splat(mask, other.lanes), other)
+    if address.lanes > 1:  # With no branch: masked lanes read scratch.
+        harmless = code.select(mask, address, code.splat(frame.scratch, address.lanes))
+        return code.select(mask, load(frame, harmless, llvm.TRUE, llvm.poison(type), volatile), other)
     lanes = code.variable(other)
     with code.when(all_true(code, mask)) as otherwise:
         lanes.set(load(frame, address, llvm.TRUE, other, volatile))
