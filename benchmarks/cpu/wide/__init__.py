@@ -3,7 +3,7 @@
 Each case is a function that makes its inputs, and returns our computation and the peers', by name.
 """
 
-from wide import atomics, layouts, products, rows
+from wide import atomics, convolutions, layouts, products, quantised, rows
 from wide.registry import CASES
 
-__all__ = ["CASES", "atomics", "layouts", "products", "rows"]
+__all__ = ["CASES", "atomics", "convolutions", "layouts", "products", "quantised", "rows"]

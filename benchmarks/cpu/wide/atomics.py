@@ -45,6 +45,52 @@ def atomic_histogram():
 
 
 @hipsr.kernel
+def tile_histogram_kernel(x, bins, BLOCK: tl.constexpr):
+    keys = tl.load(x + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))
+    tl.atomic_add(bins + tl.arange(0, 256), tl.histogram(keys, 256))
+
+
+@case(tolerance=0)
+def tile_histogram():
+    x = torch.randint(256, (1 << 22,), dtype=torch.int32)
+
+    def ours():
+        tile_histogram_kernel[(1024,)](x, bins := torch.zeros(256, dtype=torch.int32), 4096)
+        return bins
+
+    return {"hipsr": ours, "bincount": lambda: torch.bincount(x, minlength=256)}
+
+
+@hipsr.kernel
+def scatter_kernel(x, places, out, n, UPDATE: tl.constexpr, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    getattr(tl, UPDATE)(out + tl.load(places + i, mask=i < n), tl.load(x + i, mask=i < n), mask=i < n)
+
+
+def _scatter(size, update, reduction):
+    x, places = torch.randn(1_000_000), torch.randint(size, (1_000_000,))
+
+    def ours():
+        scatter_kernel[(hipsr.cdiv(len(x), 1024),)](x, places, out := torch.zeros(size), len(x), update, 1024)
+        return out
+
+    return {
+        "hipsr": ours,
+        "scatter_reduce_": lambda: torch.zeros(size).scatter_reduce_(0, places, x, reduction),
+    }
+
+
+@case
+def atomic_scatter():
+    return _scatter(3_000_000, "atomic_add", "sum")
+
+
+@case
+def atomic_maximum():
+    return _scatter(10_000, "atomic_max", "amax")
+
+
+@hipsr.kernel
 def embedding_backward_kernel(grad, tokens, table, n, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     i = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     j = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)

@@ -113,6 +113,25 @@ def embedding_flat():
 
 
 @hipsr.kernel
+def bag_kernel(table, tokens, out, length, WIDTH: tl.constexpr):
+    j, total = tl.arange(0, WIDTH), tl.zeros((WIDTH,), tl.float32)
+    for position in range(length):
+        total += tl.load(table + tl.load(tokens + tl.program_id(0) * length + position) * WIDTH + j)
+    tl.store(out + tl.program_id(0) * WIDTH + j, total)
+
+
+@case
+def embedding_bag():
+    table, tokens = torch.randn(200_000, 128), torch.randint(200_000, (4096, 20))
+
+    def ours():
+        bag_kernel[(4096,)](table, tokens, out := torch.empty(4096, 128), 20, 128)
+        return out
+
+    return {"hipsr": ours, "eager": lambda: F.embedding_bag(tokens, table, mode="sum")}
+
+
+@hipsr.kernel
 def stencil_kernel(x, out, n, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     i = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
     j = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]

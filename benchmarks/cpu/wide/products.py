@@ -100,71 +100,6 @@ def linear_bf16():
 
 
 @hipsr.kernel
-def int4_kernel(x, packed, scales, out, m, n, k, GROUP: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
-    i, j, depth = tl.arange(0, 16), tl.program_id(0) * N + tl.arange(0, N), tl.arange(0, K)
-    total = tl.zeros((16, N), tl.float32)
-    for done in range(0, k, K):
-        rows = done + depth
-        left = tl.load(x + i[:, None] * k + rows[None, :], mask=i[:, None] < m, other=0)
-        words = tl.load(packed + rows[:, None] // 8 * n + j[None, :])
-        codes = (words >> (depth % 8 * 4)[:, None]) & 15
-        scale = tl.load(scales + done // GROUP * n + j)
-        total += tl.dot(left, ((codes - 8) * scale[None, :].to(tl.float32)).to(left.dtype))
-    tl.store(out + i[:, None] * n + j[None, :], total, mask=i[:, None] < m)
-
-
-@case(tolerance=3e-2)
-def one_token_int4():
-    x, codes = torch.randn(1, 4096).bfloat16(), torch.randint(16, (4096, 4096), dtype=torch.int32)
-    scales = torch.rand(32, 4096).bfloat16()
-    packed = (codes.view(512, 8, 4096) << torch.arange(0, 32, 4)[:, None]).sum(1).int()
-    theirs = torch._convert_weight_to_int4pack_for_cpu(codes.T.contiguous(), 1)
-    with_zeros = torch.stack([scales, torch.zeros_like(scales)], 2)
-
-    def ours():
-        out = torch.empty_like(x)
-        int4_kernel[(64,)](x, packed, scales, out, 1, 4096, 4096, 128, 64, 64)
-        return out
-
-    return {
-        "hipsr": ours,
-        "int4pack_mm": lambda: torch._weight_int4pack_mm_for_cpu(x, theirs, 128, with_zeros),
-    }
-
-
-@hipsr.kernel
-def convolution_kernel(x, w, out, pixels, side, ins, outs, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
-    """3 × 3, padded, with channels last."""
-    i, j = tl.program_id(0) * M + tl.arange(0, M), tl.program_id(1) * N + tl.arange(0, N)
-    image, y, z = i // (side * side), i // side % side, i % side
-    total, steps = tl.zeros((M, N), tl.float32), tl.cdiv(ins, K)
-    for step in range(9 * steps):
-        tap, channels = step // steps, step % steps * K + tl.arange(0, K)
-        row, column = y + tap // 3 - 1, z + tap % 3 - 1
-        inside = (i < pixels) & (row >= 0) & (row < side) & (column >= 0) & (column < side)
-        sources = ((image * side + row) * side + column)[:, None] * ins + channels[None, :]
-        left = tl.load(x + sources, mask=inside[:, None] & (channels < ins)[None, :], other=0)
-        weights = w + (j[None, :] * 9 + tap) * ins + channels[:, None]
-        total += tl.dot(left, tl.load(weights, mask=(channels < ins)[:, None] & (j < outs)[None, :], other=0))
-    tl.store(out + i[:, None] * outs + j[None, :], total, mask=(i < pixels)[:, None] & (j < outs)[None, :])
-
-
-@case
-def convolution():
-    x, w = (
-        torch.randn(shape).to(memory_format=torch.channels_last)
-        for shape in [(8, 128, 28, 28), (128, 128, 3, 3)]
-    )
-
-    def ours():
-        out = torch.empty_like(x)
-        convolution_kernel[98, 2](x, w, out, 8 * 28 * 28, 28, 128, 128, 64, 64, 32)
-        return out
-
-    return {"hipsr": ours, "oneDNN": lambda: F.conv2d(x, w, padding=1)}
-
-
-@hipsr.kernel
 def paged_kernel(q, keys, values, pages, out, length, heads, SHARING: tl.constexpr, D: tl.constexpr):
     """One token of each sequence. `SHARING` query heads, padded to 16 rows, read one head of the cache."""
     sequence, head = tl.program_id(0), tl.program_id(1)
@@ -229,3 +164,29 @@ def gemv_by_sums():
         return out
 
     return {"hipsr": ours, "MKL": lambda: w @ x}
+
+
+@hipsr.kernel
+def split_k_kernel(a, b, c, n, k, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
+    i, j = tl.program_id(0) * M + tl.arange(0, M), tl.program_id(1) * N + tl.arange(0, N)
+    total = tl.zeros((M, N), tl.float32)
+    for done in range(tl.program_id(2) * K, k, tl.num_programs(2) * K):
+        d = done + tl.arange(0, K)
+        total += tl.dot(tl.load(a + i[:, None] * k + d[None, :]), tl.load(b + d[:, None] * n + j[None, :]))
+    tl.atomic_add(c + i[:, None] * n + j[None, :], total)
+
+
+@case
+def split_k():
+    a, b = torch.randn(128, 4096), torch.randn(4096, 1024)
+
+    def ours():
+        split_k_kernel[2, 16, 4](a, b, c := torch.zeros(128, 1024), 1024, 4096, 64, 64, 32)
+        return c
+
+    return {"hipsr": ours, "MKL": lambda: a @ b}
+
+
+@case
+def four_tokens():
+    return _against_mkl(torch.randn(4, 4096), torch.randn(4096, 4096), (16, 64, 64))

@@ -168,3 +168,14 @@ def outer_sum():
         return out
 
     return {"hipsr": ours, "sum(0)": lambda: x.sum(0)}
+
+
+@case
+def outer_sum_narrow():
+    x = torch.randn(8192, 2048)
+
+    def ours():
+        outer_sum_kernel[(128,)](x, out := torch.empty(2048), 2048, 8192, 16, 64)
+        return out
+
+    return {"hipsr": ours, "sum(0)": lambda: x.sum(0)}
