@@ -197,3 +197,22 @@ def test_a_quotient_that_changes_between_vectors(tmp_path, step, index):
         i = start * step + j
         at = truncating(i, 64) if index == "i // 64" else truncating(i, 128) + i
         assert y.tolist() == np.where(j < n, 2000 + at, -1).tolist(), (start, n)
+
+
+@pytest.mark.parametrize(("rows", "words", "times"), [(8, 4, 3), (3, 5, 1), (1, 16, 2), (4, 1, 3)])
+def test_reshapes_that_repeat_elements_or_rows(rng, rows, words, times):
+    @hipsr.kernel
+    def spread(x, each, all, ROWS: tl.constexpr, WORDS: tl.constexpr, TIMES: tl.constexpr):
+        tile = tl.load(x + tl.arange(0, ROWS * WORDS).reshape(ROWS, WORDS))
+        for _ in tl.static_range(TIMES):
+            tile = tl.interleave(tile, tile)
+        places = tl.arange(0, tile.numel).reshape(tile.shape)
+        tl.store(each + places, tile)
+        row = tl.load(x + tl.arange(0, 2**TIMES))
+        tl.store(all + places, row[None, :].broadcast_to(ROWS * WORDS, 2**TIMES).reshape(tile.shape))
+
+    x = rng.integers(1000, size=64, dtype=np.int32)
+    each, all = np.full((2, rows * words << times), -1, np.int32)
+    spread[(1,)](x, each, all, rows, words, times)
+    np.testing.assert_array_equal(each, x[: rows * words].repeat(2**times))
+    np.testing.assert_array_equal(all, np.tile(x[: 2**times], rows * words))

@@ -1,8 +1,8 @@
 """Lets neighbouring programs take turns in a loop that goes down the columns of a matrix.
 
 A GPU runs such programs side by side, so together they read whole rows. One that runs alone reads a few lines
-from each page. Here it is *suspended* after each turn of a few iterations: what the loop carries is saved, and
-the next program has its turn. To resume, a program runs again from its start, and then restores that.
+from each page. Here it is *suspended* after each turn of a few iterations: what the loop carries is saved,
+and the next program has its turn. To resume, a program runs again from its start, and then restores that.
 """
 
 from __future__ import annotations
