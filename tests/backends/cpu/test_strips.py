@@ -152,3 +152,29 @@ def test_only_roundings_that_change_nothing_are_skipped(dtype, mask, narrow, is_
     with np.errstate(over="ignore"):
         np.testing.assert_array_equal(y, (x & mask).astype("f4").astype(narrow).astype("f4"))
     assert changes(compiled, "skip-exact-roundings") == is_exact
+
+
+def test_any_number_of_rows_times_weights_that_are_packed_by_columns(rng):
+    @hipsr.kernel
+    def multiply(x, packed, out, m, k):
+        i, j, total = (
+            tl.program_id(0) * 16 + tl.arange(0, 16)[:, None],
+            tl.arange(0, 64),
+            tl.zeros((16, 64), tl.float32),
+        )
+        for done in range(0, k, 16):
+            d = done + tl.arange(0, 16)
+            words = tl.load(packed + d[:, None] * 8 + tl.arange(0, 8)[None, :])
+            for _ in tl.static_range(3):
+                words = tl.interleave(words, words)
+            total += tl.dot(
+                tl.load(x + i * k + d[None, :], i < m, 0), ((words >> j % 8 * 4) & 15).to(tl.float32)
+            )
+        tl.store(out + i * 64 + j[None, :], total, i < m)
+
+    x, codes = rng.integers(-4, 5, (21, 48)).astype("f4"), rng.integers(16, size=(48, 64), dtype=np.int32)
+    packed = np.bitwise_or.reduce(codes.reshape(48, 8, 8) << np.arange(0, 32, 4, np.int32), 2)
+    for m in (2, 4, 5, 19, 21):
+        compiled = multiply[(2,)](x, packed, out := np.full((21, 64), -1, np.float32), m, 48)
+        np.testing.assert_array_equal(out, np.where(np.arange(21)[:, None] < m, x @ codes, -1))
+    assert "f32[4, 64]" in compiled.stages["drop-dead-rows"]

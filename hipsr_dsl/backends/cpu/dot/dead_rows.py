@@ -2,13 +2,15 @@
 
 A GPU's dots have at least 16 rows, so one token is a row of 16, with a mask such as `pid * 16 + i < 1` on its
 store. All that flows from the dot to that store needs just one. Unless that mask is sure to end there, the
-kernel tests that it does, and keeps its whole tiles for when it does not.
+kernel tests that it does, and keeps its whole tiles for when it does not. A kernel that is one dot of 16 rows
+is made for a few tokens, so it gets such a version even if their number is an argument.
 """
 
 from __future__ import annotations
 
 import functools
 
+from hipsr_dsl.backends.cpu.dot.vectors import FEW_ROWS, streams_matrix
 from hipsr_dsl.backends.cpu.sections import bound_along, flow_from, is_summed_over
 from hipsr_dsl.core.targets import CpuTarget
 from hipsr_dsl.tile.analysis.elements import Element, conjuncts, whole
@@ -19,6 +21,8 @@ from hipsr_dsl.tile.ir import Block, Op, Program, Type, Value
 from hipsr_dsl.tile.ops import AXIS, CORNER, MASK
 from hipsr_dsl.tile.rewriter import Builder, clone_ops
 
+_LEAST_GPU_ROWS = 16
+
 
 def drop_dead_rows(program: Program, target: CpuTarget) -> None:
     axes: dict[Value, int] = {}
@@ -28,7 +32,7 @@ def drop_dead_rows(program: Program, target: CpuTarget) -> None:
         height, axis = dot.result.shape[-2], len(dot.result.shape) - 2
         if dot.result in axes or not (flow := flow_from((dot.result, axis))) or not flow.stores:
             continue
-        limits = [_limit(program, store, along) for store, along in flow.stores]
+        limits = [_limit(program, store, along, _guess(program, dot)) for store, along in flow.stores]
         needed = max(count for count, _ in limits)
         joined = {*axes.items(), *flow.sections}
         if 2 * needed <= height and rows in (0, needed) and len(joined) == len(dict(joined)):
@@ -41,7 +45,13 @@ def drop_dead_rows(program: Program, target: CpuTarget) -> None:
         _shrink(program, axes, rows)
 
 
-def _limit(program: Program, store: Op, axis: int) -> tuple[int, Element | None]:
+def _guess(program: Program, dot: Op) -> int:
+    """How many rows to be ready for when the mask does not tell, or 0."""
+    is_alone = program.body.walk("dot") == [dot] and any(op.is_loop for op in dot.block.ancestors())
+    return FEW_ROWS if is_alone and dot.result.shape[:-1] == (_LEAST_GPU_ROWS,) and streams_matrix(dot) else 0
+
+
+def _limit(program: Program, store: Op, axis: int, guess: int) -> tuple[int, Element | None]:
     """How many rows a store is likely to write, and the mask that says so, unless that is certain."""
     height = store[MASK].shape[axis]
     best: tuple[int, Element | None] = height, None
@@ -58,11 +68,8 @@ def _limit(program: Program, store: Op, axis: int) -> tuple[int, Element | None]
             continue
         factors = terms_of(bound.base)
         likely = factors.pop(None, 0) + 1
-        if (
-            0 < likely < best[0]
-            and all(factor <= 0 for factor in factors.values())
-            and _sources(program, term)
-        ):
+        likely = guess if any(factor > 0 for factor in factors.values()) else likely
+        if 0 < likely < best[0] and _sources(program, term):
             best = likely, term
     return best
 

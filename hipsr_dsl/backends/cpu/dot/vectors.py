@@ -10,7 +10,7 @@ from hipsr_dsl.tile.ir import Op, Program, Type, Value
 from hipsr_dsl.tile.ops import ADDEND, CORNER, LEFT, RIGHT
 from hipsr_dsl.tile.rewriter import Builder, replace
 
-_MOST_ROWS = 4  # With more, packing the matrix for a micro-kernel pays.
+FEW_ROWS = 4  # With more, packing the matrix for a micro-kernel pays.
 
 
 def multiply_vectors(program: Program, target: CpuTarget) -> None:
@@ -19,7 +19,8 @@ def multiply_vectors(program: Program, target: CpuTarget) -> None:
         is_widest = max(dot[LEFT].type.bits, dot[RIGHT].type.bits) <= type.bits
         if type.element not in ("f32", "f64", "i32") or not is_widest:
             continue
-        if not (1 in type.shape[-2:] or _has_few_rows(dot)):
+        has_few_rows = len(type.shape) == 2 and type.shape[0] <= FEW_ROWS and streams_matrix(dot)
+        if not (1 in type.shape[-2:] or has_few_rows):
             continue
         left, right = (converted(dot[side], type.element) for side in (LEFT, RIGHT))
         if type.shape[-2] == 1:
@@ -31,11 +32,9 @@ def multiply_vectors(program: Program, target: CpuTarget) -> None:
         replace(dot, build.binary("addf" if type.is_float else "addi", dot[ADDEND], product))
 
 
-def _has_few_rows(dot: Op) -> bool:
-    """Of floats, times a matrix that comes from memory. Bytes have instructions for several products."""
-    type, matrix = dot.result.type, dot[RIGHT]
-    is_short = len(type.shape) == 2 and type.shape[0] <= _MOST_ROWS
-    return is_short and type.is_float and bool(loads_behind([(matrix, whole(matrix.shape))]))
+def streams_matrix(dot: Op) -> bool:
+    """Whether it multiplies floats by a matrix from memory. Bytes have instructions for several products."""
+    return dot.result.type.is_float and bool(loads_behind([(dot[RIGHT], whole(dot[RIGHT].shape))]))
 
 
 def _times_vector(build: Builder, matrix: Value, vector: Value, axis: int, type: Type) -> Value:

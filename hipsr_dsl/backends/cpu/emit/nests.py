@@ -56,18 +56,18 @@ def _emit_interior(frame: Frame, nest: Nest, interior: Interior, next_tiles: lis
     is_unmasked = all(
         term in interior.true_masks for op, point in nest.accesses for term in conjuncts((op[MASK], point))
     )
-    fills_strips = nest.reductions_across_rows and is_unmasked and nest.shape[nest.axis] % wide == 0
-    if fills_strips and (plan := plan_strips(frame.program, nest, interior.true_masks, interior.offsets)):
-        emit_strips(frame, nest, plan, interior, wide, next_tiles)
+    gains = nest.reductions_across_rows and is_unmasked
+    if gains and (plan := plan_strips(frame.program, nest, wide, interior.true_masks, interior.offsets)):
+        emit_strips(frame, nest, plan, interior, next_tiles)
     else:
         _emit_rows(frame, nest, interior, narrow, wide, next_tiles)
 
 
 def _emit_edge(frame: Frame, nest: Nest, next_tiles: list[NextTile], is_rare: bool = True) -> None:
     """A tile that may reach past its masks, or whose offsets may jump."""
-    length, (narrow, wide) = nest.shape[nest.axis], _choose_lanes(frame, nest)
-    if length % narrow == 0 and (plan := plan_strips(frame.program, nest, (), ())):
-        emit_strips(frame, nest, plan._replace(unroll=1), Interior(), narrow, next_tiles)
+    narrow, wide = _choose_lanes(frame, nest)
+    if plan := plan_strips(frame.program, nest, narrow, (), ()):
+        emit_strips(frame, nest, plan._replace(unroll=1), Interior(), next_tiles)
     else:
         _emit_rows(frame, nest, Interior(), narrow, narrow if is_rare else wide, next_tiles)
 

@@ -27,18 +27,17 @@ _VECTORS_WITH_RUNS = 4  # They share the work of each row. One wide vector would
 
 
 def emit_strips(
-    frame: Frame, nest: Nest, plan: Strips, interior: Interior, lanes: int, next_tiles: list[NextTile]
+    frame: Frame, nest: Nest, plan: Strips, interior: Interior, next_tiles: list[NextTile]
 ) -> None:
-    """`lanes` divides the length of a row."""
     code, height, length = frame.code, nest.shape[plan.across], nest.shape[nest.axis]
-    rows, width = max(plan.unroll, _STREAMS), lanes
+    rows, lanes, width = max(plan.unroll, _STREAMS), plan.lanes, plan.lanes
     if has_short_rows(nest) or height % rows:
         rows = height
     if plan.runs and lanes <= frame.native_lanes():
         width = math.gcd(length, lanes * _VECTORS_WITH_RUNS)
     with code.count(0, height, rows) as top, code.count(0, length, width) as left:
         corners = [(top, code.add(left, start)) for start in range(0, width, lanes)]
-        vectors = [_Vector(frame, nest, plan, interior, lanes, corner) for corner in corners]
+        vectors = [_Vector(frame, nest, plan, interior, corner) for corner in corners]
         with code.loop() as continue_while:
             with contextlib.ExitStack() as stack:
                 for vector in vectors:
@@ -75,11 +74,10 @@ class _Vector:
         nest: Nest,
         plan: Strips,
         interior: Interior,
-        lanes: int,
         corner: tuple[llvm.Value, llvm.Value],
     ) -> None:
         self.code, self.nest, self.plan, self.interior = frame.code, nest, plan, interior
-        counters = dict.fromkeys(range(len(nest.shape)), llvm.i64(0))
+        counters, lanes = dict.fromkeys(range(len(nest.shape)), llvm.i64(0)), plan.lanes
         counters[plan.across], counters[nest.axis] = corner
         copies = {op.result for op in nest.ops if op.name in COMPUTING_COPIES}
         self.strip = Evaluator(frame, counters, nest.axis, lanes, recomputes=lambda copy, _: copy in copies)
@@ -126,6 +124,9 @@ class _Vector:
         code, plan, strip = self.code, self.plan, self.strip
         evaluate = replace(strip, counters={**strip.counters, plan.across: row}, known=dict(strip.known))
         evaluate.row_starts, evaluate.patterns = self._row_starts(evaluate), {}
+        first_lane = replace(evaluate, lanes=1, known={})
+        for index, distances in plan.patterns.items():
+            evaluate.patterns[index] = Run(code.resize(first_lane(*index), "i64"), distances)
         for (index, parts), shift in zip(plan.runs.items(), self.run_shifts, strict=True):
             first = code.resize(code.add(_sum(evaluate, parts.of_row, shift.type), shift), "i64")
             evaluate.patterns[index] = Run(first, tuple(range(strip.lanes)))
