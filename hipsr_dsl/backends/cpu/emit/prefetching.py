@@ -31,6 +31,7 @@ from hipsr_dsl.tile.analysis.elements import (
     whole,
 )
 from hipsr_dsl.tile.analysis.indices.affine import Affine, AffineAnalysis, contiguous_axis
+from hipsr_dsl.tile.analysis.indices.facts import padded
 from hipsr_dsl.tile.analysis.indices.lanes import repetition
 from hipsr_dsl.tile.analysis.memory import MemoryModel, is_atomic
 from hipsr_dsl.tile.analysis.slices import backward_slice
@@ -57,6 +58,7 @@ class NextTile(NamedTuple):
     extents: Mapping[int, int]  # Of the axes that the address depends on.
     axis: int  # The contiguous one.
     is_needed: llvm.Value
+    is_linear: bool = False  # `offset_at` is a sum of multiples of the counters.
     is_exclusive: bool = False  # The lines are fetched for writing.
     current: NextTile | None = None  # Where it reads this time, if the nest that reads it also fetches.
     repetition: int = 1  # So many neighbouring rows have one address.
@@ -94,32 +96,45 @@ class NextTile(NamedTuple):
         self, code: llvm.Function, counters: Mapping[int, llvm.Value], distances: Iterable[int]
     ) -> None:
         start = code.offset(self.base, llvm_element(self.element.element), self.offset_at(counters))
+        self._fetch_lines(code, start, distances)
+
+    def _fetch_lines(self, code: llvm.Function, start: llvm.Value, distances: Iterable[int]) -> None:
         for distance in distances:
             memory.prefetch(code, code.offset(start, "i8", distance), self.is_exclusive)
 
     def fetch_share(self, code: llvm.Function, number: llvm.Value, shares: int) -> None:
-        """Fetch one of so many equal shares of the tile. Rounding up makes the last ones start over."""
+        """Fetch one of so many equal shares of the tile, each some runs of lines."""
         share = -(-self.rows * self.lines_per_row // shares)
         run = min(1 << (share - 1).bit_length(), self.lines_per_row)
         runs_per_row, per_line = -(-self.lines_per_row // run), CACHE_LINE // self.element.itemsize
-        runs = -(-self.rows * runs_per_row // shares)
+        extents = {self.axis: runs_per_row} | {
+            x: self.extents[x] for x in reversed([*self.extents]) if x != self.axis
+        }
+        total, lines = math.prod(extents.values()), range(0, run * CACHE_LINE, CACHE_LINE)
+        # Then a share's runs lie at the same distances from its first, whichever share it is.
+        is_regular = self.is_linear and total.bit_count() == 1
+        runs = padded(-(-total // shares)) if is_regular else -(-total // shares)
         if runs * run > _LARGEST_SHARE:
             return
-        with code.when(self.is_needed):
-            for each in range(runs):
-                rest, counters = code.add(code.mul(number, runs), each), {}
-                for axis in [
-                    self.axis,
-                    *(axis for axis in reversed(list(self.extents)) if axis != self.axis),
-                ]:
-                    extent = runs_per_row if axis == self.axis else self.extents[axis]
-                    counters[axis], rest = (
-                        code.binary("urem", rest, extent),
-                        code.binary("udiv", rest, extent),
-                    )
-                # Aim at the end of each line's worth: the start of a skewed row came with the tile before.
-                counters[self.axis] = code.add(code.mul(counters[self.axis], run * per_line), per_line - 1)
-                self.fetch_vector(code, counters, run * per_line)
+
+        def offset_of(rest: llvm.Value, skip: int) -> llvm.Value:
+            counters = {}
+            for axis, extent in extents.items():
+                counters[axis], rest = code.binary("urem", rest, extent), code.binary("udiv", rest, extent)
+            counters[self.axis] = code.add(code.mul(counters[self.axis], run * per_line), skip)
+            return self.offset_at(counters)
+
+        first, element = code.mul(number, runs), llvm_element(self.element.element)
+        with code.when(code.binary("and", self.is_needed, code.compare("slt", first, total))):
+            # Aim at the end of each line's worth: the start of a skewed row came with the tile before.
+            start = code.hidden(code.offset(self.base, element, offset_of(first, per_line - 1)))
+            self._fetch_lines(code, start, lines)
+            for each in range(1, runs):
+                if is_regular:
+                    place = code.offset(start, element, offset_of(llvm.i64(each), 0))
+                else:
+                    place = code.offset(self.base, element, offset_of(code.add(first, each), per_line - 1))
+                self._fetch_lines(code, place, lines)
 
 
 def fetch_shares(code: llvm.Function, tiles: list[NextTile], done: llvm.Variable, shares: int) -> None:
@@ -278,7 +293,13 @@ def _next_tile(frame: Frame, prefetch: _Prefetch, host: Step, is_needed: llvm.Va
             strides = [code.mul(step, tile.itemsize) for each, step in steps.items() if each != axis]
             is_cached = is_off_lines(code, code.cast("ptrtoint", start, "i64"), *strides)
         return NextTile(
-            start, step_to, Type(tile.element), varying, axis, code.binary("and", is_needed, is_cached)
+            start,
+            step_to,
+            Type(tile.element),
+            varying,
+            axis,
+            code.binary("and", is_needed, is_cached),
+            is_linear=True,
         )
 
     find = strided if form else gathered
@@ -305,7 +326,7 @@ def _or_beside(
         code.select(takes_turns, *pair)
         for pair in ((current.base, upcoming.base), (current.is_needed, upcoming.is_needed))
     )
-    return upcoming._replace(base=base, offset_at=offset_at, is_needed=is_needed)
+    return upcoming._replace(base=base, offset_at=offset_at, is_needed=is_needed, is_linear=False)
 
 
 def _weight(nest: Nest) -> int:
