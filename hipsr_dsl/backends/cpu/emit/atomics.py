@@ -8,7 +8,7 @@ from dataclasses import replace
 from hipsr_dsl.backends.cpu.emit.evaluator import Evaluator
 from hipsr_dsl.backends.cpu.emit.frame import Frame
 from hipsr_dsl.backends.cpu.emit.memory import all_true
-from hipsr_dsl.backends.cpu.emit.prefetching import NextTile
+from hipsr_dsl.backends.cpu.emit.next_tiles import NextTile
 from hipsr_dsl.backends.cpu.nests import Nest
 from hipsr_dsl.backends.llvm import builder as llvm
 from hipsr_dsl.backends.llvm.elementwise import llvm_element, round_to_bfloat, widen_bfloat

@@ -15,10 +15,11 @@ from hipsr_dsl.backends.cpu.emit.histograms import emit_histogram
 from hipsr_dsl.backends.cpu.emit.memory import load
 from hipsr_dsl.backends.cpu.emit.microkernel import emit_microkernel
 from hipsr_dsl.backends.cpu.emit.nests import emit_nest
+from hipsr_dsl.backends.cpu.emit.next_tiles import NextTile
 from hipsr_dsl.backends.cpu.emit.non_temporal import fence_non_temporal_stores, non_temporal_bases
 from hipsr_dsl.backends.cpu.emit.packing_cache import PackingCache
 from hipsr_dsl.backends.cpu.emit.polling import Poller
-from hipsr_dsl.backends.cpu.emit.prefetching import NextTile, Prefetcher
+from hipsr_dsl.backends.cpu.emit.prefetching import Prefetcher
 from hipsr_dsl.backends.cpu.emit.private_sums import PrivateSums
 from hipsr_dsl.backends.cpu.emit.programs import Programs, ProgramsInLockstep, programs_of
 from hipsr_dsl.backends.cpu.emit.scans import emit_scan
@@ -189,7 +190,7 @@ class _Writer:
         first = code.variable(start)
         lockstep = self.programs if op[TURN] and isinstance(self.programs, ProgramsInLockstep) else None
         if lockstep:
-            lockstep.resume(op, state := {-1: first, **carried.variables})
+            lockstep.resume(op, state := [first, *carried.variables.values()])
         with code.count(first.get(), stop, step) as index:
             frame.scalars[body.arguments[0]] = index
             carried.bind(body.arguments[1:])
@@ -204,9 +205,8 @@ class _Writer:
             if lockstep:
                 first.set(code.add(index, step))
                 has_had_turn = code.compare("eq", iterations.get(), op[TURN])
-                lockstep.end_iteration(
-                    op, state, code.select(self.is_last_iteration, llvm.FALSE, has_had_turn)
-                )
+                is_due = code.select(self.is_last_iteration, llvm.FALSE, has_had_turn)
+                lockstep.end_iteration(op, state, is_due)
         for cache in caches:
             cache.finish_loop(iterations.get())
         carried.bind(op.results)

@@ -24,6 +24,8 @@ def load(
         )
     if other.lanes > 1 and (mask.known or _masks_in_hardware(frame, other, address)):
         kind = "load" if address.lanes == 1 else "gather"
+        if kind == "load":  # For the same reason, as in the rows of a tile that lie past a tensor's end.
+            address = code.select(any_true(code, mask), address, frame.scratch)
         name = f"llvm.masked.{kind}.{llvm.mangle(type)}.{llvm.mangle(address.type)}"
         return code.call(name, type, address, code.splat(mask, other.lanes), other)
     if address.lanes > 1:  # With no branch: masked lanes read scratch.

@@ -10,7 +10,7 @@ from hipsr_dsl.backends.cpu.emit.evaluator import Evaluator
 from hipsr_dsl.backends.cpu.emit.frame import Frame
 from hipsr_dsl.backends.cpu.emit.instructions import FALLBACKS, INSTRUCTIONS
 from hipsr_dsl.backends.cpu.emit.live_extents import live_extent
-from hipsr_dsl.backends.cpu.emit.prefetching import NextTile, fetch_shares
+from hipsr_dsl.backends.cpu.emit.next_tiles import NextTile, fetch_shares
 from hipsr_dsl.backends.cpu.emit.subnormals import meets_no_subnormal
 from hipsr_dsl.backends.cpu.ops import BATCH, BIASED, BLOCK, MICROKERNEL
 from hipsr_dsl.backends.llvm import builder as llvm

@@ -9,8 +9,9 @@ from hipsr_dsl.backends.cpu.emit.evaluator import Evaluator
 from hipsr_dsl.backends.cpu.emit.frame import Frame
 from hipsr_dsl.backends.cpu.emit.interior import Interior, find_interior
 from hipsr_dsl.backends.cpu.emit.live_extents import stored_extent
+from hipsr_dsl.backends.cpu.emit.next_tiles import NextTile
 from hipsr_dsl.backends.cpu.emit.non_temporal import plan_non_temporal_stores
-from hipsr_dsl.backends.cpu.emit.prefetching import NextTile, has_short_rows
+from hipsr_dsl.backends.cpu.emit.prefetching import has_short_rows
 from hipsr_dsl.backends.cpu.emit.reductions import RowReduction, reduce_across_rows, start_across_rows
 from hipsr_dsl.backends.cpu.emit.rows import Row
 from hipsr_dsl.backends.cpu.emit.segments import cutting_divisions

@@ -8,14 +8,13 @@ just a few rows ahead, as the short rows of a whole tile may compete for the sam
 from __future__ import annotations
 
 import functools
-import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from hipsr_dsl.backends.cpu.emit import memory
 from hipsr_dsl.backends.cpu.emit.evaluator import Evaluator
 from hipsr_dsl.backends.cpu.emit.frame import Frame
+from hipsr_dsl.backends.cpu.emit.next_tiles import LONGEST_SHORT_ROW, NextTile
 from hipsr_dsl.backends.cpu.emit.non_temporal import is_off_lines
 from hipsr_dsl.backends.cpu.emit.replay import has_next, replay, replay_next
 from hipsr_dsl.backends.cpu.nests import Nest, Schedule, Step
@@ -31,7 +30,6 @@ from hipsr_dsl.tile.analysis.elements import (
     whole,
 )
 from hipsr_dsl.tile.analysis.indices.affine import Affine, AffineAnalysis, contiguous_axis
-from hipsr_dsl.tile.analysis.indices.facts import padded
 from hipsr_dsl.tile.analysis.indices.lanes import repetition
 from hipsr_dsl.tile.analysis.memory import MemoryModel, is_atomic
 from hipsr_dsl.tile.analysis.slices import backward_slice
@@ -40,108 +38,10 @@ from hipsr_dsl.tile.ops import BASE, DATA, OFFSETS
 
 _LARGEST_TILE_BYTES = 1 << 17  # A larger one would push the tiles in use out of the second-level cache.
 _CACHED_BYTES = 1 << 19  # A load that reads less in a whole launch probably finds it in that cache.
-_LARGEST_SHARE = 48  # Lines fetched in one go. More would only queue up.
 _MOST_STREAMS = 32  # Loads in one block. A core has no more requests in flight.
 _SOURCES = ("constant", "iota", "program_id", "num_programs")
-_LONGEST_SHORT_ROW = 1024  # Bytes.
-_LEAD_BYTES = 2048  # How far a nest fetches ahead of itself.
 _ITERATIONS = -1  # An axis for the iterations that a micro-kernel takes as a batch.
 _STORE_WEIGHT = 4  # How many arithmetic ops take as long as a store to memory.
-
-
-class NextTile(NamedTuple):
-    """Where a load will read next time."""
-
-    base: llvm.Value
-    offset_at: Callable[[Mapping[int, llvm.Value]], llvm.Value]
-    element: Type
-    extents: Mapping[int, int]  # Of the axes that the address depends on.
-    axis: int  # The contiguous one.
-    is_needed: llvm.Value
-    is_linear: bool = False  # `offset_at` is a sum of multiples of the counters.
-    is_exclusive: bool = False  # The lines are fetched for writing.
-    current: NextTile | None = None  # Where it reads this time, if the nest that reads it also fetches.
-    repetition: int = 1  # So many neighbouring rows have one address.
-
-    @property
-    def lines_per_row(self) -> int:
-        return -(-self.extents[self.axis] * self.element.itemsize // CACHE_LINE)
-
-    @property
-    def rows(self) -> int:
-        return math.prod(self.extents.values()) // self.extents[self.axis]
-
-    def fetch_vector(self, code: llvm.Function, counters: Mapping[int, llvm.Value], lanes: int) -> None:
-        self._fetch(code, counters, range(0, lanes * self.element.itemsize, CACHE_LINE))
-
-    def fetch_row(self, code: llvm.Function, counters: Mapping[int, llvm.Value]) -> None:
-        """For a nest that is about to run its row at `counters`."""
-        lead = max(_LEAD_BYTES // (self.lines_per_row * CACHE_LINE), 1) * self.repetition
-        if not self.current or len(self.extents) != 2 or lead >= self.rows:
-            self._fetch_row(code, counters)
-            return
-        (across,) = self.extents.keys() - {self.axis}
-        row = code.add(counters[across], lead)
-        with code.when(code.compare("slt", row, self.rows)) as otherwise:
-            self.current._fetch_row(code, {**counters, across: row})
-            otherwise()
-            self._fetch_row(code, {**counters, across: code.sub(row, self.rows)})
-
-    def _fetch_row(self, code: llvm.Function, counters: Mapping[int, llvm.Value]) -> None:
-        size = min(self.extents[self.axis] * self.element.itemsize, _LONGEST_SHORT_ROW)
-        with code.when(self.is_needed):  # A skewed row ends in one more line.
-            self._fetch(code, {**counters, self.axis: llvm.i64(0)}, [*range(0, size, CACHE_LINE), size - 1])
-
-    def _fetch(
-        self, code: llvm.Function, counters: Mapping[int, llvm.Value], distances: Iterable[int]
-    ) -> None:
-        start = code.offset(self.base, llvm_element(self.element.element), self.offset_at(counters))
-        self._fetch_lines(code, start, distances)
-
-    def _fetch_lines(self, code: llvm.Function, start: llvm.Value, distances: Iterable[int]) -> None:
-        for distance in distances:
-            memory.prefetch(code, code.offset(start, "i8", distance), self.is_exclusive)
-
-    def fetch_share(self, code: llvm.Function, number: llvm.Value, shares: int) -> None:
-        """Fetch one of so many equal shares of the tile, each some runs of lines."""
-        share = -(-self.rows * self.lines_per_row // shares)
-        run = min(1 << (share - 1).bit_length(), self.lines_per_row)
-        runs_per_row, per_line = -(-self.lines_per_row // run), CACHE_LINE // self.element.itemsize
-        extents = {self.axis: runs_per_row} | {
-            x: self.extents[x] for x in reversed([*self.extents]) if x != self.axis
-        }
-        total, lines = math.prod(extents.values()), range(0, run * CACHE_LINE, CACHE_LINE)
-        # Then a share's runs lie at the same distances from its first, whichever share it is.
-        is_regular = self.is_linear and total.bit_count() == 1
-        runs = padded(-(-total // shares)) if is_regular else -(-total // shares)
-        if runs * run > _LARGEST_SHARE:
-            return
-
-        def offset_of(rest: llvm.Value, skip: int) -> llvm.Value:
-            counters = {}
-            for axis, extent in extents.items():
-                counters[axis], rest = code.binary("urem", rest, extent), code.binary("udiv", rest, extent)
-            counters[self.axis] = code.add(code.mul(counters[self.axis], run * per_line), skip)
-            return self.offset_at(counters)
-
-        first, element = code.mul(number, runs), llvm_element(self.element.element)
-        with code.when(code.binary("and", self.is_needed, code.compare("slt", first, total))):
-            # Aim at the end of each line's worth: the start of a skewed row came with the tile before.
-            start = code.hidden(code.offset(self.base, element, offset_of(first, per_line - 1)))
-            self._fetch_lines(code, start, lines)
-            for each in range(1, runs):
-                if is_regular:
-                    place = code.offset(start, element, offset_of(llvm.i64(each), 0))
-                else:
-                    place = code.offset(self.base, element, offset_of(code.add(first, each), per_line - 1))
-                self._fetch_lines(code, place, lines)
-
-
-def fetch_shares(code: llvm.Function, tiles: list[NextTile], done: llvm.Variable, shares: int) -> None:
-    """Fetch the next share of each tile, in a loop whose body runs `shares` times."""
-    for tile in tiles:
-        tile.fetch_share(code, done.get(), shares)
-    done.set(code.add(done.get(), 1))
 
 
 class _Prefetch(NamedTuple):
@@ -225,7 +125,7 @@ class Prefetcher:
 
 def has_short_rows(nest: Nest) -> bool:
     itemsize = max((access[DATA].type.itemsize for access, _ in nest.accesses), default=4)
-    return len(long_axes(nest.shape)) > 1 and nest.shape[nest.axis] * itemsize <= _LONGEST_SHORT_ROW
+    return len(long_axes(nest.shape)) > 1 and nest.shape[nest.axis] * itemsize <= LONGEST_SHORT_ROW
 
 
 def _misses(access: Op, nest: Nest) -> bool:
@@ -235,7 +135,7 @@ def _misses(access: Op, nest: Nest) -> bool:
     if access.name not in STORES:
         return access.name == "load" or contiguous_axis(access[OFFSETS]) == nest.axis
     row_bytes = nest.shape[nest.axis] * access[DATA].type.itemsize
-    return len(long_axes(nest.shape)) > 1 and row_bytes <= _LONGEST_SHORT_ROW
+    return len(long_axes(nest.shape)) > 1 and row_bytes <= LONGEST_SHORT_ROW
 
 
 def _is_copy_within(tile: Value, body: Block) -> bool:
@@ -309,24 +209,8 @@ def _next_tile(frame: Frame, prefetch: _Prefetch, host: Step, is_needed: llvm.Va
     (across,) = extents.keys() - {axis}
     current = find(frame)._replace(is_exclusive=is_atomic(access))
     if takes_turns := frame.takes_turns.get(body.parent) if body.parent else None:
-        upcoming = _or_beside(code, upcoming, current, takes_turns)
+        upcoming = upcoming.or_beside(code, current, takes_turns)
     return upcoming._replace(current=current, repetition=repetition(offsets, across))
-
-
-def _or_beside(
-    code: llvm.Function, upcoming: NextTile, current: NextTile, takes_turns: llvm.Value
-) -> NextTile:
-    """While programs take turns, the next tile is the one that continues the rows of this."""
-
-    def offset_at(counters: Mapping[int, llvm.Value]) -> llvm.Value:
-        beside = code.add(current.offset_at(counters), current.extents[current.axis])
-        return code.select(takes_turns, beside, upcoming.offset_at(counters))
-
-    base, is_needed = (
-        code.select(takes_turns, *pair)
-        for pair in ((current.base, upcoming.base), (current.is_needed, upcoming.is_needed))
-    )
-    return upcoming._replace(base=base, offset_at=offset_at, is_needed=is_needed, is_linear=False)
 
 
 def _weight(nest: Nest) -> int:

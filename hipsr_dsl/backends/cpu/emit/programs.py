@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 
 from hipsr_dsl.backends.cpu.emit.evaluator import Evaluator
 from hipsr_dsl.backends.cpu.emit.frame import Frame
@@ -68,10 +68,8 @@ class ProgramsInLockstep(Programs):
             size = code.minimum(code.sub(self._last, group), llvm.i64(GROUP))
             self._has_company = code.compare("sgt", size, 1)
             with code.count(0, size) as self._member, self._step():
-                self._bit, number = (
-                    code.binary("shl", llvm.i64(1), self._member),
-                    code.add(group, self._member),
-                )
+                self._bit = code.binary("shl", llvm.i64(1), self._member)
+                number = code.add(group, self._member)
                 is_due = code.compare("ne", code.binary("and", due, self._bit), 0)
                 with code.when(code.select(self._is_resumed, is_due, llvm.TRUE)):
                     follows = code.compare("eq", code.add(latest.get(), 1), number)
@@ -81,13 +79,13 @@ class ProgramsInLockstep(Programs):
                     code.label(self._end)
             continue_while(code.compare("ne", self._suspended.get(), 0))
 
-    def resume(self, loop: Op, scalars: Mapping[int, llvm.Variable]) -> None:
-        """At the loop's start. `scalars` are its index, at -1, and those that it carries."""
+    def resume(self, loop: Op, scalars: Sequence[llvm.Variable]) -> None:
+        """At the loop's start. `scalars` are its index and those that it carries."""
         self._frame.takes_turns[loop] = self._code.binary("and", self._has_company, self._is_continued(loop))
         with self._code.when(self._is_resumed):
             self._copy_state(loop, scalars, saves=False)
 
-    def end_iteration(self, loop: Op, scalars: Mapping[int, llvm.Variable], is_due: llvm.Value) -> None:
+    def end_iteration(self, loop: Op, scalars: Sequence[llvm.Variable], is_due: llvm.Value) -> None:
         code = self._code
         with code.when(code.binary("and", self._frame.takes_turns[loop], is_due)):
             self._copy_state(loop, scalars, saves=True)
@@ -99,10 +97,8 @@ class ProgramsInLockstep(Programs):
         """Whether the next program's tile starts where this one's first row ends."""
         frame, columns = self._frame, columns_of(loop, self._frame.program)
         assert columns
-        offsets, origin = (
-            columns.load[OFFSETS],
-            dict.fromkeys(range(len(columns.load.result.shape)), llvm.i64(0)),
-        )
+        offsets = columns.load[OFFSETS]
+        origin = dict.fromkeys(range(len(offsets.shape)), llvm.i64(0))
         programs = (when(frame, columns.in_program, frame.body) for when in (replay, replay_next))
         now, then = (
             Evaluator(replay_first(each, columns.in_loop, loop), origin)(offsets, whole(offsets.shape))
@@ -110,13 +106,12 @@ class ProgramsInLockstep(Programs):
         )
         return self._code.compare("eq", self._code.sub(then, now), offsets.shape[columns.axis])
 
-    def _copy_state(self, loop: Op, scalars: Mapping[int, llvm.Variable], saves: bool) -> None:
+    def _copy_state(self, loop: Op, scalars: Sequence[llvm.Variable], saves: bool) -> None:
         frame, code, size = self._frame, self._code, state_bytes(loop)
-        state = code.offset(
-            frame.scratch, "i8", code.add(code.mul(self._member, size), states_start(frame.program))
-        )
-        for slot, variable in scalars.items():
-            word = code.offset(state, "i64", slot + 1)
+        start = code.add(code.mul(self._member, size), states_start(frame.program))
+        state = code.offset(frame.scratch, "i8", start)
+        for slot, variable in enumerate(scalars):
+            word = code.offset(state, "i64", slot)
             if saves:
                 code.store(variable.get(), word)
             else:

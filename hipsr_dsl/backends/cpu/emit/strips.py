@@ -12,7 +12,8 @@ from hipsr_dsl.backends.cpu.emit import memory
 from hipsr_dsl.backends.cpu.emit.evaluator import Evaluator, Run
 from hipsr_dsl.backends.cpu.emit.frame import Frame
 from hipsr_dsl.backends.cpu.emit.interior import Interior
-from hipsr_dsl.backends.cpu.emit.prefetching import NextTile, has_short_rows
+from hipsr_dsl.backends.cpu.emit.next_tiles import NextTile
+from hipsr_dsl.backends.cpu.emit.prefetching import has_short_rows
 from hipsr_dsl.backends.cpu.emit.reductions import StripReduction
 from hipsr_dsl.backends.cpu.nests import Nest
 from hipsr_dsl.backends.cpu.ops import COMPUTING_COPIES

@@ -6,7 +6,7 @@ import math
 
 from hipsr_dsl.backends.cpu.emit.evaluator import Evaluator
 from hipsr_dsl.backends.cpu.emit.frame import Frame
-from hipsr_dsl.backends.cpu.emit.prefetching import NextTile, fetch_shares
+from hipsr_dsl.backends.cpu.emit.next_tiles import NextTile, fetch_shares
 from hipsr_dsl.backends.cpu.ops import SOURCE_AXIS, VECTOR_AXIS
 from hipsr_dsl.backends.llvm import builder as llvm
 from hipsr_dsl.tile.analysis.elements import inputs

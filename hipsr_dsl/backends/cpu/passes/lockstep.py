@@ -50,20 +50,22 @@ def take_turns(program: Program, target: CpuTarget) -> None:
     """Sets `turn`, on one loop at most."""
     memory = MemoryModel(program)
     for loop in program.body.walk("for") if not memory.observes else ():
-        if loop.blocks[0].walk("for", "while", "cpu.microkernel") or not (
-            columns := columns_of(loop, program)
-        ):
+        is_plain = not loop.blocks[0].walk("for", "while", "cpu.microkernel")
+        if not (is_plain and _can_run_again(loop, memory) and (columns := columns_of(loop, program))):
             continue
-        offsets = columns.load[OFFSETS]
-        (across,) = set(long_axes(offsets.shape)) - {columns.axis}
-        turn = max(
-            _ROWS_A_TURN * repetition((offsets, whole(offsets.shape)), across) // offsets.shape[across], 1
-        )
+        turn = _iterations_a_turn(columns)
         work = turn * max(op.result.type.size for op in loop.blocks[0].ops if len(op.results) == 1)
         is_cheap = work >= max(_SMALLEST_TURN, 2 * _stored_before(loop, program))
-        if is_cheap and state_bytes(loop) <= _LARGEST_STATE_BYTES and _can_run_again(loop, memory):
+        if is_cheap and state_bytes(loop) <= _LARGEST_STATE_BYTES:
             loop[TURN] = turn
             return
+
+
+def _iterations_a_turn(columns: Columns) -> int:
+    offsets = columns.load[OFFSETS]
+    (across,) = set(long_axes(offsets.shape)) - {columns.axis}
+    rows_in_memory = -(-offsets.shape[across] // repetition((offsets, whole(offsets.shape)), across))
+    return max(_ROWS_A_TURN // rows_in_memory, 1)
 
 
 def columns_of(loop: Op, program: Program) -> Columns | None:
@@ -76,9 +78,8 @@ def columns_of(loop: Op, program: Program) -> Columns | None:
     if len(long_axes(tile.shape)) != 2 or (axis := contiguous_axis(load[OFFSETS])) is None:
         return None
     by_row = Variation(set(long_axes(tile.shape)) - {axis})
-    if tile.shape[axis] * tile.itemsize > _LONGEST_ROW_BYTES or not (
-        is_index_arithmetic(offsets) and by_row(*offsets)
-    ):
+    is_narrow = tile.shape[axis] * tile.itemsize <= _LONGEST_ROW_BYTES
+    if not (is_narrow and is_index_arithmetic(offsets) and by_row(*offsets)):
         return None
     if (in_loop := arithmetic_slice(scalars_behind([offsets]), body)) is None:
         return None
