@@ -77,22 +77,21 @@ TILE_PASSES = [
     take_turns,
     allocate_scratch,
 ]
-_LINEAR_PASSES = ("sroa", "simplify_cfg", "aggressive_dce")
+# The emitter has merged equal instructions and rotated its loops. `sccp` removes those that run once.
+_LINEAR_PASSES = ("sroa", "sccp", "simplify_cfg", "aggressive_dce")
 # LLVM's whole pipeline would double the time to compile such a kernel, and find nothing to improve.
 _ONE_LOOP_PASSES = (*_LINEAR_PASSES, "loop_rotate", "simplify_cfg")
 # Such a kernel spends its time in micro-kernels, which the rest of the pipeline is slow over and does not
-# improve.
-_MANY_DOTS = 3
-_SHORT_PASSES = (
-    *("sroa", "simplify_cfg", "instruction_combine", "loop_rotate"),
-    *("new_gvn", "simplify_cfg", "instruction_combine", "aggressive_dce"),
-)
+# improve. With one dot, packing counts for more, and would lose a few percent.
+_MANY_DOTS = 2
+_SHORT_PASSES = ("sroa", "sccp", "simplify_cfg", "instruction_combine", "simplify_cfg", "aggressive_dce")
 
 # LLVM takes quadratic time over each of these, so past so many instructions it is asked for less.
 _LONGEST_PREPARED = 8_000
 _LONGEST_OPTIMISED = 30_000
 _LONGEST_SCHEDULED_BLOCK = 2_000
 _LONGEST_ALLOCATED = 60_000
+_MOST_STRENGTH_REDUCED_BLOCKS = 400  # From here on, that pass takes half the time of code generation.
 
 
 def generate(program: Program, target: CpuTarget, options: Options, runner: PassRunner) -> Output:
@@ -148,8 +147,12 @@ def _has_foreign_assembly(llvm_text: str, target: CpuTarget) -> bool:
 
 
 def _machine(target: CpuTarget, llvm_text: str) -> toolchain.Machine:
-    length = toolchain.longest_function(llvm_text)
+    length, blocks = toolchain.longest_function(llvm_text), toolchain.most_blocks(llvm_text)
     is_scheduled = max(block.count("\n") for block in llvm_text.split("\n\n")) <= _LONGEST_SCHEDULED_BLOCK
-    options = ("enable-misched", is_scheduled), ("disable-cgp", length > _LONGEST_PREPARED)
+    options = (
+        ("enable-misched", is_scheduled),
+        ("disable-cgp", length > _LONGEST_PREPARED),
+        ("disable-lsr", blocks > _MOST_STRENGTH_REDUCED_BLOCKS),
+    )
     level = 0 if length > _LONGEST_ALLOCATED else 2 if is_scheduled else 1
     return toolchain.cpu_machine(target)._replace(level=level, options=options)

@@ -52,14 +52,17 @@ def structure_of(field: str, count: int) -> str:
     return f"{{{', '.join([field] * count)}}}" if count > 1 else field
 
 
+@functools.cache
 def lanes_of(type: str) -> int:
     return int(type[1 : type.index(" ")]) if type[0] == "<" else 1
 
 
+@functools.cache
 def element_of(type: str) -> str:
     return type[type.index(" x ") + 3 : -1] if type[0] == "<" else type
 
 
+@functools.cache
 def bits_of(type: str) -> int:
     """The width of one element."""
     element = element_of(type)
@@ -79,16 +82,22 @@ def mangle(type: str) -> str:
 
 def constant(type: str, number: int | float) -> Value:
     """A constant with `number` in every lane. Integers wrap, and floats round to the type."""
-    element, known = element_of(type), None
-    if element == "half":
-        text = f"0xH{struct.pack('>e', number).hex()}"
-    elif element in ("float", "double"):
-        rounded = struct.unpack("f", struct.pack("f", number))[0] if element == "float" else number
-        text = f"0x{struct.pack('>d', rounded).hex()}"
-    else:
-        known = wrap(int(number), bits_of(element), signed=True)
-        text = ("true" if known else "false") if element == "i1" else str(known)
-    return Value(type, f"splat ({element} {text})" if type[0] == "<" else text, known)
+    if not is_float(type):
+        return _integer(type, int(number))
+    if (element := element_of(type)) == "half":
+        return _splat(type, f"0xH{struct.pack('>e', number).hex()}")
+    rounded = struct.unpack("f", struct.pack("f", number))[0] if element == "float" else number
+    return _splat(type, f"0x{struct.pack('>d', rounded).hex()}")
+
+
+@functools.lru_cache(maxsize=4096)
+def _integer(type: str, number: int) -> Value:
+    known = wrap(number, bits_of(type), signed=True)
+    return _splat(type, ("true" if known else "false") if element_of(type) == "i1" else str(known), known)
+
+
+def _splat(type: str, text: str, known: int | None = None) -> Value:
+    return Value(type, f"splat ({element_of(type)} {text})" if type[0] == "<" else text, known)
 
 
 def constant_vector(element: str, numbers: Sequence[int | float]) -> Value:
@@ -110,7 +119,7 @@ def i64(number: int) -> Value:
     return constant("i64", number)
 
 
-def _as_value(operand: Value | int, type: str) -> Value:
+def as_value(operand: Value | int, type: str) -> Value:
     return constant(type, operand) if isinstance(operand, int) else operand
 
 
@@ -198,7 +207,7 @@ class Function:
     # Arithmetic
 
     def binary(self, opcode: str, left: Value, right: Value | int, flags: str = "") -> Value:
-        right = _as_value(right, left.type)
+        right = as_value(right, left.type)
         if opcode in _FOLDS and left.known is not None:
             if right.known is not None:
                 return constant(left.type, _FOLDS[opcode](left.known, right.known))
@@ -228,7 +237,7 @@ class Function:
         return self.emit(value.type, f"fneg {value}")
 
     def compare(self, predicate: str, left: Value, right: Value | int) -> Value:
-        right = _as_value(right, left.type)
+        right = as_value(right, left.type)
         result = vector_of("i1", left.lanes)
         if left.known is not None and right.known is not None and predicate in _SIGNED_COMPARISONS:
             return constant(result, _SIGNED_COMPARISONS[predicate](left.known, right.known))
@@ -272,12 +281,12 @@ class Function:
     def extract(self, vector: Value, lane: Value | int) -> Value:
         if vector.lanes == 1:
             return vector
-        return self.emit(vector.element, f"extractelement {vector}, {_as_value(lane, 'i32')}")
+        return self.emit(vector.element, f"extractelement {vector}, {as_value(lane, 'i32')}")
 
     def insert(self, vector: Value, value: Value, lane: Value | int) -> Value:
         if vector.lanes == 1:
             return value
-        return self.emit(vector.type, f"insertelement {vector}, {value}, {_as_value(lane, 'i32')}")
+        return self.emit(vector.type, f"insertelement {vector}, {value}, {as_value(lane, 'i32')}")
 
     def pack(self, values: Sequence[Value]) -> Value:
         vector = poison(vector_of(values[0].type, len(values)))
@@ -315,7 +324,7 @@ class Function:
 
     def offset(self, pointer: Value, element: str, index: Value | int) -> Value:
         """The address `index` elements on. A vector of indices gives a vector of addresses."""
-        index = _as_value(index, "i64")
+        index = as_value(index, "i64")
         if index.known == 0 and index.lanes == 1:
             return pointer
         type = vector_of(pointer.element, max(pointer.lanes, index.lanes))
@@ -429,10 +438,17 @@ class Function:
         self.label(done)
 
     @contextmanager
+    def loop_while(self, test: Callable[[], Value]) -> Iterator[Callable[[Value], None]]:
+        """A `loop` that is written with its test before it and at its end."""
+        with self.only_if(test()), self.loop() as continue_while:
+            yield continue_while
+            continue_while(test())
+
+    @contextmanager
     def count(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
         """Count upwards in signed arithmetic, which must not overflow. Plain ints are i64."""
         type = next((bound.type for bound in (start, stop, step) if isinstance(bound, Value)), "i64")
-        counter = self.variable(_as_value(start, type))
+        counter = self.variable(as_value(start, type))
         with self.loop() as continue_while:
             index = counter.get()
             continue_while(self.compare("slt", index, stop))

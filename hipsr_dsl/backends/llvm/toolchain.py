@@ -23,6 +23,7 @@ _SHARED_OPTIONS = {
     "enable-misched": True,
     "misched-fusion": True,
     "disable-cgp": False,
+    "disable-lsr": False,
     "grow-region-complexity-budget": 10_000,
 }
 
@@ -81,6 +82,11 @@ def parse(text: str, machine: Machine) -> llvm.ModuleRef:
 def longest_function(text: str) -> int:
     """Its lines, which are nearly all instructions."""
     return max(function.count("\n") for function in text.split("\ndefine "))
+
+
+def most_blocks(text: str) -> int:
+    """Of any function, in text that LLVM has printed."""
+    return max(function.count("\n\n") for function in text.split("\ndefine "))
 
 
 def merge(texts: Sequence[str]) -> str:

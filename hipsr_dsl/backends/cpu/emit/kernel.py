@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from hipsr_dsl.backends.cpu.dot.packing_cache import cached_operands, kept_operand_of
 from hipsr_dsl.backends.cpu.emit.atomics import atomic, emit_atomic_nest
 from hipsr_dsl.backends.cpu.emit.bounds import Bounds
+from hipsr_dsl.backends.cpu.emit.code import Code
 from hipsr_dsl.backends.cpu.emit.evaluator import Evaluator
 from hipsr_dsl.backends.cpu.emit.frame import Frame
 from hipsr_dsl.backends.cpu.emit.histograms import emit_histogram
@@ -57,7 +58,7 @@ def write_kernel(program: Program, target: CpuTarget, options: Options) -> str:
     """
     module, bits = llvm.Module(), target.vector_bytes * 8
     attributes = f'nounwind "no-builtins" "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
-    code = llvm.Function(module, symbol_for(program.name, target), _PARAMETERS, suffix=attributes)
+    code = Code(module, symbol_for(program.name, target), _PARAMETERS, suffix=attributes)
     arguments, grid, first, last, scratch, watch = code.parameters
     sizes = [code.cast("zext", code.load("i32", code.offset(grid, "i32", axis)), "i64") for axis in range(3)]
     programs = code.mul(code.mul(sizes[0], sizes[1]), sizes[2])

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 
 from hipsr_dsl.backends.cpu.emit.evaluator import Evaluator
 from hipsr_dsl.backends.cpu.emit.frame import Frame
@@ -174,9 +175,8 @@ class _RowLoops:
         self, lanes: int, next_tiles: list[NextTile], bypassing: Mapping[Op, llvm.Value]
     ) -> None:
         last = self.code.sub(self.row.full_stop, lanes)
-        with self.code.loop() as continue_while:
+        with self.loop_while("sle", last) as continue_while:
             count = self.counter.get()
-            continue_while(self.code.compare("sle", count, last))
             evaluate = self.row.full(count, lanes, continue_while)
             for tile in next_tiles:
                 with self.code.when(tile.is_needed):
@@ -199,13 +199,15 @@ class _RowLoops:
         ops = [op for op in self.nest.ops if op not in settled and not row.is_idle_when_dead(op)]
         if not ops:
             return
-        with code.loop() as continue_while:
+        with self.loop_while("slt", row.stop):
             count = self.counter.get()
-            continue_while(code.compare("slt", count, row.stop))
             lanes = self.lanes_at(count)
             evaluate = row.dead(count, self.narrow, self.in_tile(lanes))
             self.emit_vector(evaluate, ops)
             self.counter.set(code.add(count, lanes))
+
+    def loop_while(self, predicate: str, bound: llvm.Value) -> AbstractContextManager[Callable[..., None]]:
+        return self.code.loop_while(lambda: self.code.compare(predicate, self.counter.get(), bound))
 
     def lanes_at(self, count: llvm.Value) -> llvm.Value:
         """How much of a narrow vector counts: up to the row's end, or to where stores bypass the cache."""
