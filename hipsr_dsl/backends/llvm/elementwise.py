@@ -56,6 +56,14 @@ def element_constant(element: str, number: int | float, lanes: int = 1) -> Value
     return constant(vector_of(llvm_element(element), lanes), number)
 
 
+def is_all_zeros(tile: ir.Value) -> bool:
+    """In its bits, which -0.0 is not."""
+    if tile.constant is None:
+        return False
+    value = element_constant(tile.type.element, tile.constant)
+    return value == constant(value.type, 0)
+
+
 def lower_elementwise(code: Function, op: Op, operands: Sequence[Value], fuse: bool) -> Value:
     """Emit `op` on operands of equal length. With `fuse`, a multiply and an add may round once."""
     name = op.name.partition(".")[2]

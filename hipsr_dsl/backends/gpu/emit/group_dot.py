@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from hipsr_dsl.backends.gpu.emit.emitter import Emitter
-from hipsr_dsl.backends.gpu.emit.memory import is_all_zeros
 from hipsr_dsl.backends.gpu.emit.moves import Window, byte_offset
 from hipsr_dsl.backends.gpu.layout.linear import axis_stride, span
 from hipsr_dsl.backends.gpu.ops import IN_FLIGHT, PANELS, PLAN, layout_of
 from hipsr_dsl.backends.gpu.vendor import LdsMatrix, Products, Values
+from hipsr_dsl.backends.llvm.elementwise import is_all_zeros
 from hipsr_dsl.tile.ir import Op
 from hipsr_dsl.tile.ops import ADDEND, SOURCE
 

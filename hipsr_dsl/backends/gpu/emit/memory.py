@@ -14,7 +14,7 @@ from hipsr_dsl.backends.gpu.ops import BUFFER, RUNS, UNFINISHED, layout_of, slot
 from hipsr_dsl.backends.gpu.registers import Tile
 from hipsr_dsl.backends.gpu.vendor import GLOBAL_POINTER, Address
 from hipsr_dsl.backends.llvm import builder as llvm
-from hipsr_dsl.backends.llvm.elementwise import element_constant, llvm_element
+from hipsr_dsl.backends.llvm.elementwise import is_all_zeros, llvm_element
 from hipsr_dsl.tile.analysis.memory import acquires, releases, writes
 from hipsr_dsl.tile.ir import Op, Value
 from hipsr_dsl.tile.ops import DATA, OFFSETS, SCOPE, SOURCE, UPDATE
@@ -62,13 +62,6 @@ def _read(emitter: Emitter, op: Op, registers: list[int], address: Address) -> l
     if mask.known or is_all_zeros(other):
         return loaded
     return code.select(mask, loaded, code.join([emitter.tiles[other][at] for at in registers]))
-
-
-def is_all_zeros(tile: Value) -> bool:
-    if tile.constant is None:
-        return False
-    value = element_constant(tile.type.element, tile.constant)
-    return value == llvm.constant(value.type, 0)
 
 
 def _reload_heads(emitter: Emitter, op: Op, loaded: dict[int, llvm.Value]) -> dict[int, llvm.Value]:

@@ -10,6 +10,7 @@ from hipsr_dsl.backends.gpu.layout.swizzle import VECTOR_BYTES, Swizzle, choose_
 from hipsr_dsl.backends.gpu.ops import MATRICES, RUNS, buffer_of, layout_of
 from hipsr_dsl.backends.gpu.passes.trips import is_cheap, sinks_of
 from hipsr_dsl.backends.gpu.vendor import Vendor
+from hipsr_dsl.backends.llvm.elementwise import is_all_zeros
 from hipsr_dsl.tile.analysis.slices import backward_slice
 from hipsr_dsl.tile.ir import Op, Value
 from hipsr_dsl.tile.ops import DATA, SOURCE
@@ -77,7 +78,7 @@ def _behind_views(write: Op) -> tuple[Op | None, Bits]:
 def _suits_copy(load: Op, views: dict[Op, Bits]) -> bool:
     """A copy fills with zeros, and keeps the order of each vector."""
     vector, repeated, _ = load[RUNS]
-    if str(load[DATA].constant) not in ("0", "0.0") or repeated or layout_of(load.result).replica_mask:
+    if not is_all_zeros(load[DATA]) or repeated or layout_of(load.result).replica_mask:
         return False
     return all(
         bits[bit] == wanted
