@@ -6,6 +6,7 @@ These go by the hipsr text, as a bundle may run with no compiler installed. In d
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 from hipsr_dsl.jit.compiled import CompiledKernel
 
@@ -19,6 +20,13 @@ def may_write_through_addresses(compiled: CompiledKernel) -> bool:
     text = compiled.asm["hipsr"]
     written = {name for line in _WRITE.findall(text) for name in re.findall(_VALUE, line)}
     return any(view in written for view, _ in _VIEW.findall(text))
+
+
+def parameters_written(variants: Sequence[CompiledKernel]) -> set[str] | None:
+    """Those that any of them writes, a tuple counting as one. None if it may write anywhere."""
+    if any(map(may_write_through_addresses, variants)):
+        return None
+    return {name.partition(".")[0] for compiled in variants for name in compiled.outs}
 
 
 def may_take_addresses(compiled: CompiledKernel) -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hipsr_dsl.core.signature import ArgumentSpec, ConstantSpec, TupleSpec
-from hipsr_dsl.jit.addresses import may_write_through_addresses
+from hipsr_dsl.jit.addresses import parameters_written
 from hipsr_dsl.jit.compiled import CompiledKernel
 from hipsr_dsl.language.blocks import DescriptorArgument
 
@@ -72,8 +72,7 @@ class _Operation:
 class Module:
     def __init__(self, variants: Sequence[CompiledKernel], specs: Mapping[str, ArgumentSpec]) -> None:
         """Any of `variants` may be the one that runs."""
-        outs = {name.partition(".")[0] for compiled in variants for name in compiled.outs}
-        writes_anywhere = any(map(may_write_through_addresses, variants))
+        outs = parameters_written(variants)
         parameters: list[_Node] = []
         region = _Node()
         body = _Node(parameters, region)
@@ -83,7 +82,7 @@ class Module:
                 continue
             parameters += [value := _Node(), *(_Node() for _ in range(_further_parameters(spec)))]
             # An out is loaded too: the kernel need not write all of it.
-            kinds = ["tt.load", "tt.store"] if name in outs or writes_anywhere else ["tt.load"]
+            kinds = ["tt.load", "tt.store"] if outs is None or name in outs else ["tt.load"]
             self._operations += [_Operation(kind, body, [value]) for kind in kinds]
         self._operations.append(_Operation("tt.return", body))
         self._operations.append(_Operation("tt.func", None, (), [region], {"sym_name": variants[0].name}))

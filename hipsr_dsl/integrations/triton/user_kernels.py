@@ -10,7 +10,7 @@ from typing import Any
 from hipsr_dsl import language
 from hipsr_dsl.integrations.imports import when_imported, wrap
 from hipsr_dsl.integrations.triton.inductor_copies import copy_of
-from hipsr_dsl.jit.addresses import may_write_through_addresses
+from hipsr_dsl.jit.addresses import parameters_written
 from hipsr_dsl.jit.autotune.autotuner import Autotuner
 from hipsr_dsl.jit.wrappers import KernelWrapper
 from hipsr_dsl.language.markers import unwrap
@@ -101,11 +101,10 @@ def _tune(tune: Callable[..., None], tuner: Any, *args: Any, **kwargs: Any) -> N
     """Inductor's trials of a user's kernel undo only what `restore_value` names. These undo every write."""
     if not tuner.custom_kernel:
         return tune(tuner, *args, **kwargs)
-    variants = [result.kernel._compiled for result in tuner.compile_results]
-    if any(map(may_write_through_addresses, variants)):
+    outs = parameters_written([result.kernel._compiled for result in tuner.compile_results])
+    if outs is None:
         del tuner.launchers[1:]
         return None
-    outs = {name.partition(".")[0] for compiled in variants for name in compiled.outs}
     names = (each.name for each in tuner.fn.params if not each.is_constexpr)
     written = [getattr(each, "base", each) for name, each in zip(names, args, strict=False) if name in outs]
     saved = [(storage := tensor.untyped_storage(), storage.clone()) for tensor in written]
