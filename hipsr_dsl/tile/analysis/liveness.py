@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from hipsr_dsl.core.first_fit import first_fit
 from hipsr_dsl.tile.ir import Block, Op, Value
 
 
@@ -39,11 +40,8 @@ class Arena:
         self._taken: list[tuple[int, int, int]] = []  # Start, end, last step.
 
     def place(self, live: LiveRange, size: int) -> int:
-        self._taken, offset = sorted(each for each in self._taken if each[2] >= live.first), 0
-        for start, end, _ in self._taken:
-            if start - offset >= size:
-                break
-            offset = end
+        self._taken = [each for each in self._taken if each[2] >= live.first]
+        offset = first_fit((each[:2] for each in self._taken), size)
         self._taken.append((offset, offset + size, live.last))
         self.size = max(self.size, offset + size)
         return offset

@@ -10,6 +10,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from hipsr_dsl.core.first_fit import first_fit
+
 _ALIGNMENT = 256
 _LEAST_IN_RESULT = 1 << 16  # In bytes. A smaller temporary is not worth a view of a result.
 
@@ -35,7 +37,7 @@ def pack(
         launches = range(first, last + 1)
         free = [at for at, each in results.items() if each.first > last and size >= _LEAST_IN_RESULT]
         for result in (*free, None):
-            offset = _lowest_gap({span for launch in launches for span in taken[result, launch]}, size)
+            offset = first_fit({span for launch in launches for span in taken[result, launch]}, size)
             if result is None or offset + size <= results[result].bytes:
                 break
         end = offset + -(-size // _ALIGNMENT) * _ALIGNMENT
@@ -43,12 +45,3 @@ def pack(
             taken[result, launch].append((offset, end))
         places[number], pool_bytes = Place(result, offset), max(pool_bytes, end * (result is None))
     return places, pool_bytes
-
-
-def _lowest_gap(spans: set[tuple[int, int]], size: int) -> int:
-    offset = 0
-    for start, end in sorted(spans):
-        if offset + size <= start:
-            break
-        offset = max(offset, end)
-    return offset
