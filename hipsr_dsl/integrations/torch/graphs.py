@@ -337,6 +337,21 @@ def _run(
     return kernel[grids[0] if is_fixed else grid_for](*args, **kwargs)
 
 
+def _run_site(site: _CallSite, operands: list[Any]) -> Any:
+    grids, args, kwargs = site.call(operands)
+    return _run(site.kernel, grids, args, kwargs, site.choices)
+
+
+def _run_rejoined(site: _CallSite, operands: list[Any]) -> Any:
+    offsets = iter(operands[len(operands) - sum(map(len, site.aliases)) :])
+    with contextlib.ExitStack() as stack:
+        for group in site.aliases:
+            together = rejoined([operands[position] for position in group], [next(offsets) for _ in group])
+            for position, tensor in zip(group, stack.enter_context(together), strict=True):
+                operands[position] = tensor
+        return _run_site(site, operands)
+
+
 def _launch_op(name: str, ins: list[torch.Tensor], outs: list[torch.Tensor], sizes: list[int]) -> None:
     if (site := _sites.get(name)) is None:
         raise HipsrError(
@@ -345,15 +360,11 @@ def _launch_op(name: str, ins: list[torch.Tensor], outs: list[torch.Tensor], siz
         )
     given = [*ins, *outs, *sizes]
     operands = [given[position] for position in site.order]
-    offsets = iter(operands[len(operands) - sum(map(len, site.aliases)) :])
-    with contextlib.ExitStack() as stack:
-        stack.callback(INSIDE_OP.reset, INSIDE_OP.set(True))
-        for group in site.aliases:
-            together = rejoined([operands[position] for position in group], [next(offsets) for _ in group])
-            for position, tensor in zip(group, stack.enter_context(together), strict=True):
-                operands[position] = tensor
-        grids, args, kwargs = site.call(operands)
-        compiled = _run(site.kernel, grids, args, kwargs, site.choices)
+    token = INSIDE_OP.set(True)
+    try:
+        compiled = _run_rejoined(site, operands) if site.aliases else _run_site(site, operands)
+    finally:
+        INSIDE_OP.reset(token)
     if compiled and not site.outs.issuperset(compiled.outs):
         raise HipsrError(
             f"{compiled.name}() now writes {', '.join(compiled.outs)}, more than when PyTorch traced it. "
