@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+_ALIGNMENT = 16  # In bytes. No element is longer.
+
 
 def storage_of(tensor: torch.Tensor) -> int:
     """The same number for all that share one, beneath the wrapper that functionalisation adds."""
@@ -38,23 +40,28 @@ def rejoined(tensors: Sequence[torch.Tensor], offsets: Sequence[int]) -> Iterato
     if len({storage_of(tensor) for tensor in tensors}) == 1:
         yield tensors
         return
-    size = max(
-        offset + tensor.untyped_storage().nbytes() for tensor, offset in zip(tensors, offsets, strict=True)
-    )
-    storage = tensors[0].new_empty(size, dtype=torch.uint8).untyped_storage()
-    copies = [
-        tensor.new_empty(0).set_(storage, offset // tensor.element_size(), tensor.shape, tensor.stride())
-        for tensor, offset in zip(tensors, offsets, strict=True)
-    ]
-    pairs = [
-        (_without_repeats(tensor), _without_repeats(copy))
-        for tensor, copy in zip(tensors, copies, strict=True)
-    ]
-    for tensor, copy in pairs:
-        copy.copy_(tensor)
+    # A kernel may reach past a view, so whole storages are copied. The largest, which may be stale, go first.
+    starts = [offset - byte_offset(tensor) for tensor, offset in zip(tensors, offsets, strict=True)]
+    origin = min(starts) // _ALIGNMENT * _ALIGNMENT
+    parts = {
+        storage_of(each): (_bytes_of(each), at - origin) for each, at in zip(tensors, starts, strict=True)
+    }
+    ordered = sorted(parts.values(), key=lambda part: -len(part[0]))
+    joined = tensors[0].new_empty(max(start + len(part) for part, start in ordered), dtype=torch.uint8)
+    for part, start in ordered:
+        joined[start : start + len(part)] = part
+    copies = []
+    for tensor, offset in zip(tensors, offsets, strict=True):
+        place = (offset - origin) // tensor.element_size(), tensor.shape, tensor.stride()
+        copies.append(tensor.new_empty(0).set_(joined.untyped_storage(), *place))
+        _without_repeats(copies[-1]).copy_(_without_repeats(tensor))
     yield copies
-    for tensor, copy in pairs:
-        tensor.copy_(copy)
+    for part, start in ordered:
+        part.copy_(joined[start : start + len(part)])
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
 
 
 def _without_repeats(tensor: torch.Tensor) -> torch.Tensor:

@@ -383,10 +383,11 @@ def count_up(source, destination, n):
     [lambda y: y[:-1], lambda y: y.detach(), lambda y: y.view(torch.uint32)],
     ids=["view", "detached", "cast"],
 )
-def test_a_graph_keeps_arguments_that_share_memory_together(alias):
+@pytest.mark.parametrize("stop", [None, 2], ids=["within views", "past views"])
+def test_a_graph_keeps_arguments_that_share_memory_together(alias, stop):
     def model(x):
         y = x + 1
-        count_up[(1,)](alias(y), y[1:], 7)
+        count_up[(1,)](alias(y)[:stop], y[1:stop], 7)
         return y
 
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
