@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from hipsr_dsl.host import linker
+from hipsr_dsl.host import linker, memory
 
 HAS_LONG_DOUBLE = np.finfo(np.longdouble).nmant > np.finfo(np.float64).nmant
 QUOTE = "'" if sys.platform == "win32" else '"'  # The most awkward one that a file's name may have.
@@ -26,6 +26,16 @@ needs_modes = pytest.mark.skipif(sys.platform == "win32", reason="files have no 
 def skip_unless_long_double_exceeds(dtype):
     if dtype is np.float64 and not HAS_LONG_DOUBLE:
         pytest.skip("the reference needs a long double that is wider than a double")
+
+
+def untouched(size):
+    """Gigabytes that cost only the pages that are used."""
+    try:
+        return memory.reserve(size)
+    except OSError as error:  # Windows counts them all against its commit limit.
+        if sys.platform != "win32":
+            raise
+        pytest.skip(f"cannot reserve {size:,} bytes: {error.strerror}")
 
 
 def forbid_page(address):

@@ -1,13 +1,13 @@
 """Random integer expressions beside large tensors, against Python's integers, exact or wrapped."""
 
 import functools
-import mmap
 import operator
 import runpy
 import textwrap
 
 import numpy as np
 import pytest
+from systems import untouched
 
 LANES, GIB = 16, 2**30
 SIZES = {"width": 65_521, "page": 4096, "heads": 7, "n": 2**31 - 9, "zero": 0, "minus": -1}
@@ -104,7 +104,7 @@ def launch(tmp_path):
 
 def sparse(size):
     """With room on both sides for a wrapped offset, which then fails a test and not the process."""
-    memory = mmap.mmap(-1, size + 4 * GIB, mmap.MAP_PRIVATE | 0x4000)  # MAP_NORESERVE
+    memory = untouched(size + 4 * GIB)
     return np.frombuffer(memoryview(memory)[2 * GIB : 2 * GIB + size], np.int8)
 
 

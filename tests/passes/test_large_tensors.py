@@ -1,9 +1,8 @@
 """Offsets past 2**31. The arrays are mapped but hardly touched, so they take little memory."""
 
-import mmap
-
 import numpy as np
 import pytest
+import systems
 
 import hipsr_dsl as hipsr
 import hipsr_dsl.language as tl
@@ -12,8 +11,7 @@ STRIDE = 1_200_000_000
 
 
 def untouched(size, dtype=np.uint8):
-    memory = mmap.mmap(-1, size * np.dtype(dtype).itemsize, mmap.MAP_PRIVATE | 0x4000)  # MAP_NORESERVE
-    return np.frombuffer(memory, dtype)
+    return np.frombuffer(systems.untouched(size * np.dtype(dtype).itemsize), dtype)
 
 
 @hipsr.kernel
