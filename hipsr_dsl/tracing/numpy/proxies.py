@@ -356,7 +356,8 @@ _REAL_CLASS = {"__class__": property(lambda self: array_of(self).kind)}
 @functools.cache
 def _numpy_class(real: type) -> type:
     members: dict[str, Any] = {}
-    for name in set(dir(real)) - (_KEPT - _OPERATORS.keys()):
+    # NumPy would ask for the buffer before `__array__`, where Python 3.12 and later let a class offer one.
+    for name in set(dir(real)) - (_KEPT - _OPERATORS.keys()) - {"__buffer__"}:
         attribute, refusal = getattr(real, name), _refusing(name, f"{real.__name__}.{name}")
         members[name] = _NUMPY_MEMBERS.get(name, refusal if callable(attribute) else property(refusal))
     for name in ("__array_struct__", "__array_interface__"):  # NumPy looks for these before `__array__`.
