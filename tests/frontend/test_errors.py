@@ -102,7 +102,7 @@ MISTAKES = [
     # What Python itself raises.
     ("1 // 0 #!", "ZeroDivisionError", "by zero"),
     ("tl.cdiv(4, 0) #!", "ZeroDivisionError", "by zero"),
-    ("math.sqrt(-1) #!", "ValueError", "domain"),
+    ("math.factorial(-1) #!", "ValueError", "negative"),
     ("len(5) #!", "'int'", "no len()"),
     ("'abc'[7] #!", "IndexError", "out of range"),
     ("if WEIGHTS: #!\n    pass", "ValueError", "ambiguous"),
