@@ -27,7 +27,7 @@ from hipsr_dsl.tile.analysis.indices.scalars import Scalar
 from hipsr_dsl.tile.analysis.indices.separable import Separated, separate
 from hipsr_dsl.tile.analysis.memory import is_volatile
 from hipsr_dsl.tile.ir import Op, Program
-from hipsr_dsl.tile.ops import BASE, INDICES, OFFSETS
+from hipsr_dsl.tile.ops import AXIS, BASE, INDICES, OFFSETS
 
 _FEWEST_ROWS = 4
 
@@ -51,7 +51,9 @@ def plan_strips(
 ) -> Strips | None:
     """The caller vouches for some masks, and finds the addresses of the `contiguous` loads itself."""
     others = [axis for axis in long_axes(nest.shape) if axis != nest.axis]
-    stay_in_scratch = all(op.name in COMPUTING_COPIES or op in nest.reductions_across_rows for op in nest.ops)
+    stay_in_scratch = all(
+        op[AXIS] in others if op.name == "reduce" else op.name in COMPUTING_COPIES for op in nest.ops
+    )
     if len(others) != 1 or nest.shape[others[0]] < _FEWEST_ROWS or not stay_in_scratch or nest.lacks_identity:
         return None
     if nest.shape[nest.axis] % lanes:

@@ -178,3 +178,33 @@ def test_any_number_of_rows_times_weights_that_are_packed_by_columns(rng):
         compiled = multiply[(2,)](x, packed, out := np.full((21, 64), -1, np.float32), m, 48)
         np.testing.assert_array_equal(out, np.where(np.arange(21)[:, None] < m, x @ codes, -1))
     assert "f32[4, 64]" in compiled.stages["drop-dead-rows"]
+
+
+def test_a_batch_of_dots_of_depth_one_keeps_its_members_apart(rng):
+    @hipsr.kernel
+    def scale_rows(factors, x, out):
+        batch = tl.arange(0, 8)[:, None, None]
+        at = batch * 32 + tl.arange(0, 32)[None, None, :]
+        tl.store(out + at, tl.dot(tl.load(factors + batch), tl.load(x + at)))
+
+    factors, x = rng.random((8, 1), "f4"), rng.random((8, 32), "f4")
+    scale_rows[(1,)](factors, x, out := np.zeros_like(x))
+    np.testing.assert_array_equal(out, factors * x)
+
+
+def test_columns_that_wrap_are_packed_and_summed_in_strips_wider_than_a_panel(rng):
+    @hipsr.kernel
+    def multiply_and_sum(a, b, rows, product, sums, n):
+        i, j = tl.arange(0, 16), tl.arange(0, 64)
+        left = tl.load(a + i[:, None] * 16 + i[None, :])
+        right = tl.load(b + (tl.load(rows + i) * n)[:, None] + (j % n)[None, :])
+        total = tl.sum(right, 0)
+        tl.store(product + i[:, None] * 64 + j[None, :], tl.dot(left, right))
+        tl.store(sums + j, total)
+
+    for n in (5, 21, 55):
+        a, b = (rng.integers(9, size=(16, width)).astype("f4") for width in (16, n))
+        rows, product, sums = rng.permutation(16).astype("i4"), np.zeros((16, 64), "f4"), np.zeros(64, "f4")
+        multiply_and_sum[(1,)](a, b, rows, product, sums, n)
+        np.testing.assert_array_equal(product, a @ (right := b[rows][:, np.arange(64) % n]))
+        np.testing.assert_array_equal(sums, right.sum(0))

@@ -123,13 +123,14 @@ class Frame:
     ) -> None:
         code, panel = self.code, panel_of(tile)
         values = code.cast("zext", values, held_as(tile))
-        if mask.known is None:  # As bytes even for bools: the lanes past the end may be another tile's.
-            held = code.load(values.type, self.address(tile, indices), tile.type.itemsize)
-            values = code.select(mask, values, held)
         piece = min(values.lanes, self.native_lanes(tile.type.itemsize), panel) if panel else values.lanes
         for first in range(0, values.lanes, piece):
             address = self.address(tile, [*indices[:-1], code.add(indices[-1], first)])
-            code.store(code.shuffle(values, range(first, first + piece)), address, tile.type.itemsize)
+            part = code.shuffle(values, lanes := range(first, first + piece))
+            if mask.known is None:  # As bytes even for bools: the lanes past the end may be another tile's.
+                held = code.load(part.type, address, tile.type.itemsize)
+                part = code.select(code.shuffle(code.splat(mask, values.lanes), lanes), part, held)
+            code.store(part, address, tile.type.itemsize)
 
 
 def held_as(tile: Value) -> str:
