@@ -148,6 +148,17 @@ def test_locked_rows_lose_nothing_beside_a_launch_that_takes_no_locks():
     assert (table[0] == 1001 * 224 + 1 + 8 * launches).all()
 
 
+def test_rows_take_no_locks_if_a_chosen_pointer_may_update_them_too():
+    @hipsr.kernel
+    def add_twice(x, y, which):
+        tl.atomic_add(x + tl.arange(0, 256), 1, sem="relaxed")
+        tl.atomic_add((x if which > 0 else y) + tl.arange(0, 256), 1, sem="relaxed")
+
+    compiled = add_twice[(500,)](x := np.zeros(256, np.int32), np.zeros(256, np.int32), 2)
+    assert (x == 1000).all()
+    assert "private=True" in compiled.stages["lock-rows"] and "locked" not in compiled.stages["lock-rows"]
+
+
 def test_rows_of_a_file_that_two_processes_share_lose_nothing(tmp_path):
     table = np.memmap(tmp_path / "table", np.float32, "w+", shape=(4096, 256))
     program = f"""if True:

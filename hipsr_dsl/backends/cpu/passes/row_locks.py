@@ -17,9 +17,9 @@ _SHORTEST_ROW_BYTES = 128
 
 
 def lock_rows(program: Program, target: CpuTarget) -> None:
-    memory, sums = MemoryModel(program), [op for op in program.body.walk("atomic_rmw") if op[PRIVATE]]
-    unlocked = {op[BASE] for op in sums if op[SCOPE] == "sys" or not _updates_rows(op)}
-    for op in sums:
+    memory, updates = MemoryModel(program), program.body.walk("atomic_rmw")
+    unlocked = {op[BASE] for op in updates if not op[PRIVATE] or op[SCOPE] == "sys" or not _updates_rows(op)}
+    for op in updates:
         if not any(memory.may_alias(op[BASE], base) for base in unlocked):
             op[LOCKED] = True
 
