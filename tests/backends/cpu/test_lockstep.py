@@ -82,3 +82,15 @@ def test_a_program_that_could_not_run_again_keeps_its_turn(writes_first):
 
     compiled = sum_columns[(8,)](np.ones((96, 256), "i4"), out := np.ones(256, "i4"), 256, 96, writes_first)
     assert (out == 98 + writes_first).all() and not takes_turns(compiled)
+
+
+def test_a_loop_that_only_stores(rng):
+    @hipsr.kernel
+    def copy_again_and_again(x, out, times):
+        at = tl.arange(0, 32)[:, None] * 64 + tl.program_id(0) * 32 + tl.arange(0, 32)[None, :]
+        tile = tl.load(x + at)
+        for _ in range(times):
+            tl.store(out + at, tile)
+
+    copy_again_and_again[(2,)](x := rng.random((32, 64), "f4"), out := np.zeros_like(x), 3)
+    np.testing.assert_array_equal(out, x)

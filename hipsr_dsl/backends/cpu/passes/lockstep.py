@@ -54,7 +54,7 @@ def take_turns(program: Program, target: CpuTarget) -> None:
         if not (is_plain and _can_run_again(loop, memory) and (columns := columns_of(loop, program))):
             continue
         turn = _iterations_a_turn(columns)
-        work = turn * max(op.result.type.size for op in loop.blocks[0].ops if len(op.results) == 1)
+        work = turn * max((each.type.size for op in loop.blocks[0].ops for each in op.results), default=0)
         is_cheap = work >= max(_SMALLEST_TURN, 2 * _stored_before(loop, program))
         if is_cheap and state_bytes(loop) <= _LARGEST_STATE_BYTES:
             loop[TURN] = turn
