@@ -27,6 +27,7 @@ _NAMES = {
     *("numpy.dtype", "numpy.finfo", "numpy.iinfo"),
     *("argparse.Namespace", "argparse._AttributeHolder", "functools.partial", "types.SimpleNamespace"),
     *("torch.Size", "torch.device", "torch.dtype"),
+    "reprlib.__repr__",  # From Python 3.13, it wraps that of each dataclass.
 }
 # These reach attributes by names that are computed, or call what they are given.
 _REFLECTIVE = ("getattr", "hasattr", "attrgetter", "methodcaller", "call")
