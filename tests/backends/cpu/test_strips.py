@@ -79,6 +79,20 @@ def test_flattened_loops_count_as_they_were_written():
     assert changes(compiled, "flatten-loops")
 
 
+def test_arithmetic_on_tiles_between_two_loops_is_not_repeated():
+    @hipsr.kernel
+    def add_roots(x, out):
+        i, total = tl.arange(0, 256), tl.zeros((256,), tl.float32)
+        for row in range(2):
+            root = tl.sqrt(tl.load(x + row * 256 + i))
+            for step in range(64):
+                total += root * step
+        tl.store(out + i, total)
+
+    compiled = add_roots[(1,)](np.full(512, 9, "f4"), out := np.zeros(256, "f4"))
+    assert (out == 2 * 3 * sum(range(64))).all() and not changes(compiled, "flatten-loops")
+
+
 def test_a_load_between_two_loops_is_not_repeated_past_a_store():
     @hipsr.kernel
     def count(cell, out):

@@ -30,7 +30,9 @@ def _gains(inner: Op) -> bool:
     """Each iteration will take a division. Without a dot, all that is saved is a copy before and after."""
     is_large = any(each.type.size >= _SMALLEST_TILE for each in inner.results)
     is_short = all(bound.constant is not None for bound in inner.operands[:BOUNDS])
-    return is_large and (is_short or bool(inner.blocks[0].walk("dot")))
+    repeated = (op.result for op in inner.block.ops if op.is_elementwise)
+    repeats_arithmetic = any(each.shape and each.type.is_float for each in repeated)
+    return is_large and (is_short and not repeats_arithmetic or bool(inner.blocks[0].walk("dot")))
 
 
 def _hoist_invariant_scalars(loop: Op) -> None:
