@@ -14,9 +14,7 @@ class Code(Function):
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self._known: dict[
-            str, Value
-        ] = {}  # In the order of writing, so those of the innermost scope are last.
+        self._known: dict[str, Value] = {}  # In order, so those of the innermost scope are last.
 
     def emit(self, type: str, text: str) -> Value:
         if (value := self._known.get(text)) is None:

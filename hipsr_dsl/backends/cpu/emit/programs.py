@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from hipsr_dsl.backends.cpu.emit.evaluator import Evaluator
 from hipsr_dsl.backends.cpu.emit.frame import Frame
@@ -53,44 +54,52 @@ class Programs:
             variable.set(id)
 
 
+class _Turn(NamedTuple):
+    member: llvm.Value  # The program's place in its group.
+    has_company: llvm.Value
+    is_resumed: llvm.Value
+
+
 class ProgramsInLockstep(Programs):
     """Goes through each group again and again, for as long as any of its members is suspended."""
 
+    def __init__(self, frame: Frame, first: llvm.Value, last: llvm.Value) -> None:
+        super().__init__(frame, first, last)
+        self._suspended = frame.code.variable(llvm.i64(0))  # A bit for each member.
+        self._turn, self._end_of_turn = _Turn(first, llvm.FALSE, llvm.FALSE), frame.code.fresh_name()
+
     @contextlib.contextmanager
     def each(self) -> Iterator[llvm.Value]:
-        code, self._end = self._code, self._code.fresh_name()
-        self._suspended, latest = code.variable(llvm.i64(0)), code.variable(llvm.i64(-1))
+        code, latest = self._code, self._code.variable(llvm.i64(-1))
         with code.count(self._first, self._last, GROUP) as group, code.loop() as continue_while:
-            due = self._suspended.get()  # A bit for each member, or none in the first round.
-            self._is_resumed = code.compare("ne", due, 0)
+            due, size = self._suspended.get(), code.minimum(code.sub(self._last, group), llvm.i64(GROUP))
             self._suspended.set(llvm.i64(0))
             self._go_to(group)
-            size = code.minimum(code.sub(self._last, group), llvm.i64(GROUP))
-            self._has_company = code.compare("sgt", size, 1)
-            with code.count(0, size) as self._member, self._step():
-                self._bit = code.binary("shl", llvm.i64(1), self._member)
-                number = code.add(group, self._member)
-                is_due = code.compare("ne", code.binary("and", due, self._bit), 0)
-                with code.when(code.select(self._is_resumed, is_due, llvm.TRUE)):
-                    follows = code.compare("eq", code.add(latest.get(), 1), number)
-                    latest.set(number)
+            with code.count(0, size) as member, self._step():
+                self._turn = _Turn(member, code.compare("sgt", size, 1), code.compare("ne", due, 0))
+                is_due = code.cast("trunc", code.binary("lshr", due, member), "i1")
+                with code.when(code.select(self._turn.is_resumed, is_due, llvm.TRUE)):
+                    follows = code.compare("eq", code.add(latest.get(), 1), code.add(group, member))
+                    latest.set(code.add(group, member))
                     yield follows
-                    code.jump(self._end)
-                    code.label(self._end)
+                    code.jump(self._end_of_turn)
+                    code.label(self._end_of_turn)
             continue_while(code.compare("ne", self._suspended.get(), 0))
 
     def resume(self, loop: Op, scalars: Sequence[llvm.Variable]) -> None:
         """At the loop's start. `scalars` are its index and those that it carries."""
-        self._frame.takes_turns[loop] = self._code.binary("and", self._has_company, self._is_continued(loop))
-        with self._code.when(self._is_resumed):
+        code = self._code
+        self._frame.takes_turns[loop] = code.binary("and", self._turn.has_company, self._is_continued(loop))
+        with code.when(self._turn.is_resumed):
             self._copy_state(loop, scalars, saves=False)
 
     def end_iteration(self, loop: Op, scalars: Sequence[llvm.Variable], is_due: llvm.Value) -> None:
         code = self._code
         with code.when(code.binary("and", self._frame.takes_turns[loop], is_due)):
             self._copy_state(loop, scalars, saves=True)
-            self._suspended.set(code.binary("or", self._suspended.get(), self._bit))
-            code.jump(self._end)
+            bit = code.binary("shl", llvm.i64(1), self._turn.member)
+            self._suspended.set(code.binary("or", self._suspended.get(), bit))
+            code.jump(self._end_of_turn)
             code.label(code.fresh_name())
 
     def _is_continued(self, loop: Op) -> llvm.Value:
@@ -108,7 +117,7 @@ class ProgramsInLockstep(Programs):
 
     def _copy_state(self, loop: Op, scalars: Sequence[llvm.Variable], saves: bool) -> None:
         frame, code, size = self._frame, self._code, state_bytes(loop)
-        start = code.add(code.mul(self._member, size), states_start(frame.program))
+        start = code.add(code.mul(self._turn.member, size), states_start(frame.program))
         state = code.offset(frame.scratch, "i8", start)
         for slot, variable in enumerate(scalars):
             word = code.offset(state, "i64", slot)

@@ -21,6 +21,7 @@ from hipsr_dsl.backends.cpu.strips import Strips
 from hipsr_dsl.backends.llvm import builder as llvm
 from hipsr_dsl.tile.analysis.elements import Element, beneath_views, whole
 from hipsr_dsl.tile.analysis.indices.separable import Term
+from hipsr_dsl.tile.ir import Op
 from hipsr_dsl.tile.ops import OFFSETS
 
 _STREAMS = 4  # Long rows go this many at a time, which the hardware can still fetch ahead for.
@@ -91,11 +92,13 @@ class _Vector:
             sums = self.code.splat(_sum(self.strip, parts.of_column, index.type.element), lanes)
             self.shifts.append(self.code.sub(sums, llvm.constant_vector(sums.element, range(lanes))))
         self.remaining = self.code.variable(llvm.constant(llvm.vector_of("i1", lanes), 1))
+        self.run_shifts: list[llvm.Value] = []  # These two are the current run's.
+        self.reductions: dict[Op, StripReduction] = {}
 
     @contextlib.contextmanager
     def next_run(self) -> Iterator[None]:
         """It is empty if there are no more."""
-        code, lanes, self.run_shifts = self.code, self.strip.lanes, []
+        code, lanes = self.code, self.strip.lanes
         if self.shifts:
             remaining = run = self.remaining.get()
             bits = code.binary("or", code.bitcast(remaining, f"i{lanes}"), 1 << lanes - 1)

@@ -14,6 +14,7 @@ from hipsr_dsl.tile.rewriter import Builder, replace, replace_uses
 
 _COUNT = Type("i64")
 _SMALLEST_TILE = 256
+_MOST_REPEATED = 32
 
 
 def flatten_loops(program: Program, target: CpuTarget) -> None:
@@ -30,9 +31,10 @@ def _gains(inner: Op) -> bool:
     """Each iteration will take a division. Without a dot, all that is saved is a copy before and after."""
     is_large = any(each.type.size >= _SMALLEST_TILE for each in inner.results)
     is_short = all(bound.constant is not None for bound in inner.operands[:BOUNDS])
-    repeated = (op.result for op in inner.block.ops if op.is_elementwise)
-    repeats_arithmetic = any(each.shape and each.type.is_float for each in repeated)
-    return is_large and (is_short and not repeats_arithmetic or bool(inner.blocks[0].walk("dot")))
+    # What lies between the two loops will be repeated, which costs little only for a few offsets and masks.
+    repeated = [op.result for op in inner.block.ops if op.is_elementwise and op.result.shape]
+    is_cheap = len(repeated) <= _MOST_REPEATED and not any(each.type.is_float for each in repeated)
+    return is_large and is_cheap and (is_short or bool(inner.blocks[0].walk("dot")))
 
 
 def _hoist_invariant_scalars(loop: Op) -> None:
@@ -45,7 +47,7 @@ def _hoist_invariant_scalars(loop: Op) -> None:
 
 
 def _nests_perfectly(outer: Op, inner: Op, memory: MemoryModel) -> bool:
-    """What comes before the inner loop must be cheap and safe to repeat in each of its iterations."""
+    """What comes before the inner loop must be safe to repeat in each of its iterations."""
     body, leaving = outer.blocks[0], dict(zip(inner.operands[BOUNDS:], inner.results, strict=True))
     passed = next_values(outer)
     passes_through = all(each.only_user is inner and leaving.get(each) is passed[each] for each in passed)

@@ -186,6 +186,7 @@ def _materialise_stale_loads(block: Block, at_risk: set[Op], memory: MemoryModel
             is_hit = any(memory.conflict(load, effect) for effect in effects)
             points = [point for value, point in reads if value.op is load]
             is_safe_hit = points == [whole(load.result.shape)] and _updates_in_place(load, op)
+            # A private sum that fits in its queue releases nothing until it has read all its operands.
             is_safe_hit |= op[PRIVATE] and op.result.type.size <= QUEUED_UPDATES
             pending[load] = is_stale or is_hit
             if points and (is_stale or is_hit and not is_safe_hit):
