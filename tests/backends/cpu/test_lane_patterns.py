@@ -216,3 +216,17 @@ def test_reshapes_that_repeat_elements_or_rows(rng, rows, words, times):
     spread[(1,)](x, each, all, rows, words, times)
     np.testing.assert_array_equal(each, x[: rows * words].repeat(2**times))
     np.testing.assert_array_equal(all, np.tile(x[: 2**times], rows * words))
+
+
+@pytest.mark.parametrize("bias", [0, 8, -(2**31) + 7])
+def test_four_bit_codes_as_floats(rng, bias):
+    @hipsr.kernel
+    def unpack(words, out, BIAS: tl.constexpr):
+        i = tl.arange(0, 128)
+        tl.store(out + i, (((tl.load(words + i // 8) >> i % 8 * 4) & 15) - BIAS).to(tl.float32))
+
+    words, out = rng.integers(-(2**31), 2**31, 16, dtype=np.int32), np.zeros(128, np.float32)
+    unpack[(1,)](words, out, bias)
+    codes = (words[:, None] >> np.arange(0, 32, 4, np.int32)).ravel() & 15
+    np.testing.assert_array_equal(out, (codes - np.int32(bias)).astype(np.float32))
+    assert "permvar" in unpack.compile(words, out, bias, target="x86-64-v4").stages["emit-llvm"]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from hipsr_dsl.backends.cpu.emit import memory
 from hipsr_dsl.backends.cpu.emit.frame import Frame, held_as
+from hipsr_dsl.backends.cpu.emit.nibbles import find_nibbles, look_up
 from hipsr_dsl.backends.cpu.ops import COMPUTING_COPIES
 from hipsr_dsl.backends.cpu.storage import inner_axis, stride
 from hipsr_dsl.backends.llvm import builder as llvm
@@ -152,6 +153,9 @@ class Evaluator:
                 return self(*operands[0])
             case "gather":
                 return self._gather(*operands)
+            case "arith.sitofp" if nibbles := find_nibbles(op, self.frame.target, self.lanes):
+                if (words := self(nibbles.words, point)).lanes > 1:
+                    return look_up(code, nibbles.table, words)
             case "arith.select" if (condition := self(*operands[0]).known) is not None:
                 return self(*operands[1 if condition else 2])
             case "arith.select" if op[RARE]:
