@@ -221,5 +221,9 @@ def test_checked_mode_and_the_simulator_work(monkeypatch):
 def test_a_child_pretends_too():
     code = "import triton; print(triton.runtime.driver.active.get_current_target().arch)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "gfx942\n"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="they are shell scripts")
+def test_rocms_programs_answer():
     assert {"gfx942", "304"} <= set(subprocess.check_output(["rocminfo"], text=True).split())
     assert subprocess.check_output(["hipconfig", "--version"], text=True).strip() == torch.version.hip
