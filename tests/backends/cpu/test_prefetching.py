@@ -43,3 +43,22 @@ def test_a_batched_dot_of_gathered_rows_that_are_turned(rng):
     rows, c = rng.integers(100, size=8000), np.zeros((32, 32), np.float32)
     product[(1,)](a, rows, b, c, len(rows))
     np.testing.assert_array_equal(c, a[rows].T @ b[rows])
+
+
+def test_programs_that_take_turns_load_no_indices_past_their_last_iteration(rng):
+    @hipsr.kernel
+    def weigh_columns(x, weights, first, second, out, n, height):
+        i, j = tl.arange(0, 32)[:, None], tl.program_id(0) * 64 + tl.arange(0, 64)
+        total = tl.zeros((64,), tl.float32)
+        for done in range(0, height, 32):
+            chosen = tl.load(weights + tl.load(second + tl.load(first + done + i)) * n + j[None, :])
+            total += tl.sum(tl.load(x + (done + i) * n + j[None, :]) * chosen, 0)
+        tl.store(out + j, total)
+
+    height, n = 256, 40 * 64
+    x, weights = (rng.integers(5, size=(height, n)).astype(dtype) for dtype in ("f4", "f2"))
+    first, second = np.append(rng.permutation(height), [WILD] * 32), rng.permutation(height)
+    for _ in range(2):  # The second launch has long ranges.
+        compiled = weigh_columns[(40,)](x, weights, first, second, out := np.zeros(n, "f4"), n, height)
+        np.testing.assert_array_equal(out, (x * weights[second[first[:height]]]).sum(0))
+    assert "turn=" in compiled.stages["take-turns"]

@@ -45,7 +45,13 @@ class NextTile(NamedTuple):
 
         def offset_at(counters: Mapping[int, llvm.Value]) -> llvm.Value:
             beside = code.add(current.offset_at(counters), current.extents[current.axis])
-            return code.select(takes_turns, beside, self.offset_at(counters))
+            if self.is_linear:
+                return code.select(takes_turns, beside, self.offset_at(counters))
+            offset = code.variable(beside)
+            # Its indices are loaded, and only `self.is_needed` says that there is a next iteration.
+            with code.when(code.binary("xor", takes_turns, llvm.TRUE)):
+                offset.set(self.offset_at(counters))
+            return offset.get()
 
         base = code.select(takes_turns, current.base, self.base)
         is_needed = code.select(takes_turns, current.is_needed, self.is_needed)
