@@ -47,8 +47,7 @@ def read_blocks(assembly: str) -> list[Block]:
         elif match := _START.match(text):
             blocks.append(Block(match[1] or "", match[2] or ""))
         elif match := _FILE.match(text):
-            path = os.path.join(match[2] or "", match[3])
-            files[match[1]] = path.encode().decode("unicode_escape").encode("latin-1").decode()
+            files[match[1]] = os.path.join(_unescaped(match[2] or ""), _unescaped(match[3]))
         elif match := _LINE.match(text):
             line = files[match[1]], int(match[2])
         if match := _DEPTH.match(text):
@@ -59,3 +58,7 @@ def read_blocks(assembly: str) -> list[Block]:
         block.successors += [labelled[operands]] if "branch" in opcode and operands in labelled else []
         block.successors += [following] if following and not opcode.startswith(_LEAVING) else []
     return blocks
+
+
+def _unescaped(text: str) -> str:
+    return text.encode().decode("unicode_escape").encode("latin-1").decode()

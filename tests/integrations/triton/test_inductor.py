@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from runtime import scenarios, stand_in
+from systems import needs_linux
 
 torch = pytest.importorskip("torch")
 
@@ -26,6 +27,7 @@ def test_inductors_kernels_run_with_no_cpp_compiler(python, tmp_path):
     python(None, *command, HERE / "inductor_cases.py", CXX=str(tmp_path / "absent"), **inductor)
 
 
+@needs_linux
 @pytest.mark.parametrize(("vendor", "target"), [("amd", "hip gfx942 64"), ("nvidia", "cuda 90 32")])
 def test_inductor_launches_on_a_gpu(python, tmp_path, request, vendor, target):
     if vendor == "nvidia":
