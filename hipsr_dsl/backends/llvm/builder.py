@@ -369,9 +369,10 @@ class Function:
         """Call a pure intrinsic that returns, and is overloaded on, the type of its first argument."""
         return self.call_pure(f"llvm.{name}.{mangle(arguments[0].type)}", arguments[0].type, *arguments)
 
-    def pin(self) -> None:
-        """An effect that costs nothing, which LLVM moves no access across."""
-        self.statement('call void asm sideeffect "", ""()')
+    def pin(self, values: Sequence[Value], constraint: str) -> None:
+        """An effect that costs nothing. LLVM computes the values before it, and moves no access across."""
+        constraints = ",".join([constraint] * len(values))
+        self.statement(f'call void asm sideeffect "", "{constraints}"({", ".join(map(str, values))})')
 
     def hidden(self, value: Value) -> Value:
         """The same integer or pointer, of which LLVM knows nothing."""

@@ -221,3 +221,14 @@ def test_a_processor_gets_the_instruction_that_suits_it(monkeypatch, name, dtype
     a = np.zeros((64, 64), dtype)
     compiled = hipsr.kernel(product).compile(*arguments(a, a, (16, 64, 32)), target=name)
     assert re.search(pattern, compiled.asm["isa"])
+
+
+@pytest.mark.parametrize("processor", ["x86-64-v3", "x86-64-v4"])
+@pytest.mark.parametrize("tile", [(32, 32, 32), (128, 32, 64), (64, 64, 32)])
+def test_a_micro_kernel_spills_nothing(processor, tile):
+    a, b, c = np.zeros((3, 128, 128), np.float32)
+    compiled = hipsr.kernel(product).compile(a, b, c, 128, 128, 128, (128, 1, 128, 1), tile, target=processor)
+    loops = [
+        block for block in re.split(r"\n\.LBB|\n\tj", compiled.asm["isa"]) if block.count("vfmadd") >= 32
+    ]
+    assert loops and not any(re.search(r"mm\d+, -?\d*\(%r[sb]p\)", loop) for loop in loops)

@@ -10,7 +10,7 @@ from hipsr_dsl.tile.analysis.elements import beneath_views, whole
 from hipsr_dsl.tile.ir import Op, Type, Value
 from hipsr_dsl.tile.ops import LEFT, RIGHT, SOURCE
 
-_MAX_ROWS = 12
+_MAX_ROWS = 8  # Enough to hide the latency. Rows read in place may share a set of an 8-way cache.
 _FEWEST_WORDS = 4  # In a vector that a dot-product instruction takes.
 
 

@@ -25,6 +25,7 @@ _DEEPEST_UNROLL = 8
 _PRODUCTS_PER_PREFETCH = 384
 _MANY_DOTS = 5  # From here on, compiling them is what users wait for, and each gets one height of block.
 _FALLBACK_ROWS = 4  # Widened factors take registers of their own.
+_NARROWEST_REGISTER = 16  # Bytes.
 _BIASED_ZEROS = llvm.i32(0x80808080)
 
 
@@ -135,7 +136,6 @@ class _MicroKernel:
                 first = code.add(trip, step)
                 operands = left.moved(code, zero, code.mul(first, self.group)), right.moved(code, first, zero)
                 for k in range(self.unroll):
-                    code.pin()  # Or LLVM would load ahead until the sums no longer fit in registers.
                     self.add_outer_product(*operands, k, totals)
 
     def add_outer_product(
@@ -147,6 +147,14 @@ class _MicroKernel:
             factor = code.splat(code.load(right.element, left.moved(code, row, k * self.group).start), lanes)
             for values, total in zip(vectors, row_totals, strict=True):
                 total.set(self.instruction(code, factor, values, total.get()))
+            self.pin(row_totals)
+
+    def pin(self, totals: list[llvm.Variable]) -> None:
+        """Or LLVM would load ahead, and multiply late, until the sums no longer fit in registers."""
+        target, lanes = self.frame.target, self.op[BLOCK].lanes
+        is_whole = lanes * self.op.result.type.itemsize >= _NARROWEST_REGISTER
+        sums = [total.get() for total in totals if is_whole]
+        self.code.pin(sums, "w" if target.architecture == "aarch64" else "v")
 
 
 class _Fallback(_MicroKernel):
