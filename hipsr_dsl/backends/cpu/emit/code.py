@@ -15,6 +15,14 @@ class Code(Function):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self._known: dict[str, Value] = {}  # In order, so those of the innermost scope are last.
+        self._temporaries: list[Value] = []
+
+    def temporaries(self) -> Iterator[Value]:
+        """Places on the stack, each for a square of the widest vectors. Every call gives the same ones."""
+        yield from self._temporaries
+        while True:
+            self._temporaries.append(self.allocate("[16 x <64 x i8>]"))
+            yield self._temporaries[-1]
 
     def emit(self, type: str, text: str) -> Value:
         if (value := self._known.get(text)) is None:

@@ -30,6 +30,7 @@ from hipsr_dsl.tile.ops import MASK
 _UNROLL = 4  # Independent vectors in flight, and so accumulators for each reduction.
 _LONGEST_UNROLLED_BODY = 60
 _LONGEST_HELD_ROW = 8  # Vectors.
+_MOST_ROW_ACCUMULATORS = 8  # They hide the latency. More would only be more to fold when the row ends.
 _MOST_LANES = 64  # A mask's bits must fit in a word.
 
 
@@ -99,8 +100,9 @@ def _emit_rows(
             _RowLoops(row, start, narrow, wide, reductions, [] if fetches_rows else next_tiles).emit()
             segment_start.set(row.stop)
             continue_while(code.compare("slt", row.stop, nest.shape[nest.axis]))
+        waiting_places = code.temporaries()
         for reduction in reductions.values():
-            reduction.finish(Evaluator(frame, counters))
+            reduction.finish(Evaluator(frame, counters), waiting_places)
 
 
 def _choose_lanes(frame: Frame, nest: Nest) -> tuple[int, int]:
@@ -120,7 +122,8 @@ def _choose_lanes(frame: Frame, nest: Nest) -> tuple[int, int]:
     ):
         unroll = _LONGEST_HELD_ROW  # With no loop along the row, LLVM keeps the totals in registers.
     totals = sum(len(op.results) for op in nest.ops if op.name == "reduce")
-    while unroll > 1 and unroll * totals > frame.target.vector_registers // 2:
+    most = frame.target.vector_registers // 2 if nest.reductions_across_rows else _MOST_ROW_ACCUMULATORS
+    while unroll > 1 and unroll * totals > most:
         unroll //= 2
     return narrow, max(narrow, min(native * unroll, _MOST_LANES, 1 << length.bit_length() - 1))
 

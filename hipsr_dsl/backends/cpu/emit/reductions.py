@@ -3,29 +3,37 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from hipsr_dsl.backends.cpu.emit.evaluator import Evaluator
 from hipsr_dsl.backends.cpu.emit.frame import Frame, held_as
+from hipsr_dsl.backends.cpu.emit.transposes import exchange
+from hipsr_dsl.backends.cpu.storage import inner_axis
 from hipsr_dsl.backends.llvm import builder as llvm
 from hipsr_dsl.backends.llvm.elementwise import element_constant
 from hipsr_dsl.tile.analysis.elements import Point, inputs, whole
 from hipsr_dsl.tile.ir import Op
 from hipsr_dsl.tile.ops import AXIS, REDUCTION, identity_of
 
+_SMALLEST_GROUP = 4
+
 
 class RowReduction:
-    """A reduction along the vectors: each lane accumulates alone, and the lanes meet when the row ends."""
+    """A reduction along the vectors: each lane accumulates alone, and the lanes meet when the row ends.
+
+    Folding one vector leaves most of its lanes idle. So the vectors of a *group* of rows wait for each other,
+    and are folded together, two into one at each step. The order of each row's operations is the same.
+    """
 
     def __init__(self, frame: Frame, op: Op, vector_lengths: Collection[int]) -> None:
         self.frame, self.op = frame, op
-        start = identity_of(op) or 0
         self.accumulators = {
-            lanes: [
-                frame.code.variable(element_constant(each.type.element, start, lanes)) for each in op.results
-            ]
-            for lanes in sorted({*vector_lengths, *([1] if self.can_repeat else [])}, reverse=True)
+            lanes: [frame.code.variable(each) for each in self._identities(lanes)]
+            for lanes in sorted(vector_lengths, reverse=True)
         }
+
+    def _identities(self, lanes: int) -> list[llvm.Value]:
+        return [element_constant(x.type.element, identity_of(self.op) or 0, lanes) for x in self.op.results]
 
     @property
     def can_repeat(self) -> bool:
@@ -43,29 +51,69 @@ class RowReduction:
             accumulator.set(code.select(evaluate.in_tile, after, before))
 
     def add_repeated(self, value: llvm.Value, times: llvm.Value) -> None:
-        code, (accumulator,) = self.frame.code, self.accumulators[1]
+        code, (accumulator,) = self.frame.code, self.accumulators[lanes := min(self.accumulators)]
         if self.op[REDUCTION] == "add" and llvm.is_float(value.type):
             value = code.binary("fmul", value, code.cast("sitofp", times, value.type))
         elif self.op[REDUCTION] == "add":
             value = code.mul(value, code.resize(times, value.type))
-        accumulator.set(*self.frame.combine(self.op.blocks[0], [accumulator.get()], [value]))
+        padded = code.insert(self._identities(lanes)[0], value, 0)
+        accumulator.set(*self.frame.combine(self.op.blocks[0], [accumulator.get()], [padded]))
 
-    def finish(self, row: Evaluator) -> None:
+    def finish(self, row: Evaluator, waiting_places: Iterator[llvm.Value]) -> None:
+        indices, group = row.indices(_result_point(self.op)), self._group_size()
+        totals = self._fold_to(group)
+        if group == 1:
+            self._write(indices, totals)
+            return
+        code, axis = self.frame.code, inner_axis(self.op.result)
+        places, member = [next(waiting_places) for _ in totals], code.binary("and", indices[axis], group - 1)
+        for place, total in zip(places, totals, strict=True):
+            code.store(total, code.offset(place, total.type, member))
+        with code.when(code.compare("eq", member, group - 1)):
+            rows = [
+                [code.load(x.type, code.offset(at, x.type, n)) for at, x in zip(places, totals, strict=True)]
+                for n in range(group)
+            ]
+            indices[axis] = code.sub(indices[axis], group - 1)
+            self._write(indices, self._fold_together(rows))
+
+    def _group_size(self) -> int:
+        types = [result.type for result in self.op.results]
+        if not types[0].shape or any(type.bits == 1 for type in types):
+            return 1
+        lanes = min(*self.accumulators, *(self.frame.native_lanes(type.itemsize) for type in types))
+        group = math.gcd(types[0].shape[inner_axis(self.op.result)], lanes)
+        return group if group >= _SMALLEST_GROUP else 1
+
+    def _fold_to(self, length: int) -> list[llvm.Value]:
         frame, code, combiner = self.frame, self.frame.code, self.op.blocks[0]
         lanes = max(self.accumulators)
         totals = [accumulator.get() for accumulator in self.accumulators[lanes]]
-        while lanes := lanes // 2:
+        while (lanes := lanes // 2) >= length:
             halves = (
                 [code.shuffle(total, range(start, start + lanes)) for total in totals] for start in (0, lanes)
             )
             totals = frame.combine(combiner, *halves)
             if lanes in self.accumulators:
                 totals = frame.combine(combiner, totals, [each.get() for each in self.accumulators[lanes]])
+        return totals
+
+    def _fold_together(self, rows: list[list[llvm.Value]]) -> list[llvm.Value]:
+        """Lane `n` of the result is the fold of row `n`. There are as many rows as lanes."""
+        code = self.frame.code
+        while half := len(rows) // 2:
+            pairs, rows = zip(rows[:half], rows[half:], strict=True), []
+            for first, second in pairs:
+                halves = [exchange(code, a, b, half) for a, b in zip(first, second, strict=True)]
+                rows.append(self.frame.combine(self.op.blocks[0], *zip(*halves, strict=True)))
+        return rows[0]
+
+    def _write(self, indices: list[llvm.Value], totals: list[llvm.Value]) -> None:
         for result, total in zip(self.op.results, totals, strict=True):
             if result.shape:
-                frame.write(result, row.indices(_result_point(self.op)), total)
+                self.frame.write(result, indices, total)
             else:
-                frame.scalars[result] = total
+                self.frame.scalars[result] = total
 
 
 class StripReduction:

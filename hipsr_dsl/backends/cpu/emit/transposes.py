@@ -42,7 +42,7 @@ def emit_transpose(frame: Frame, op: Op, next_tiles: list[NextTile]) -> None:
 
 def transpose_square(code: llvm.Function, rows: list[llvm.Value]) -> list[llvm.Value]:
     """Interleave neighbours within each short group of lanes, then exchange whole groups."""
-    side = len(rows)
+    side, rows = len(rows), list(rows)
     group = min(side, _SHUFFLE_BYTES * 8 // max(8, llvm.bits_of(rows[0].type)))
     for _ in range(group.bit_length() - 1):
         picks = [
@@ -54,11 +54,13 @@ def transpose_square(code: llvm.Function, rows: list[llvm.Value]) -> list[llvm.V
             code.shuffle(rows[first], pick, rows[first + group // 2]) for first in firsts for pick in picks
         ]
     while group < side:
-        low = [lane + side - group if lane & group else lane for lane in range(side)]
-        high = [lane + group for lane in low]
-        rows = [
-            code.shuffle(rows[row & ~group], high if row & group else low, rows[row | group])
-            for row in range(side)
-        ]
+        for row in (row for row in range(side) if not row & group):
+            rows[row], rows[row + group] = exchange(code, rows[row], rows[row + group], group)
         group *= 2
     return rows
+
+
+def exchange(code: llvm.Function, first: llvm.Value, second: llvm.Value, group: int) -> list[llvm.Value]:
+    """Swaps the odd groups of lanes in `first` with the even ones in `second`."""
+    low = [lane + first.lanes - group if lane & group else lane for lane in range(first.lanes)]
+    return [code.shuffle(first, picks, second) for picks in (low, [lane + group for lane in low])]
