@@ -11,7 +11,7 @@ from hipsr_dsl.ir import mlir
 def to_location(frames: Sequence[SourceLocation]) -> mlir.ir.Location:
     Location = mlir.ir.Location
     places = [
-        Location.name(function, Location.file(_as_utf8(file), line, column + 1, line, end_column + 1))
+        Location.name(function, Location.file(as_utf8(file), line, column + 1, line, end_column + 1))
         for file, line, function, column, end_column in reversed(frames)
     ]
     if not places:
@@ -19,7 +19,7 @@ def to_location(frames: Sequence[SourceLocation]) -> mlir.ir.Location:
     return Location.callsite(places[0], places[1:]) if len(places) > 1 else places[0]
 
 
-def _as_utf8(file: str) -> str:
+def as_utf8(file: str) -> str:
     """MLIR takes nothing else, and a file's name may be any bytes."""
     return file.encode(errors="backslashreplace").decode()
 

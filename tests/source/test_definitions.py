@@ -96,8 +96,9 @@ def test_text_that_was_never_imported_is_not_compiled(import_saved, python):
         result_of(module.make())
 
 
-def test_an_edit_that_leaves_the_same_bytecode(import_saved, python):
-    text = python.prelude + FACTORY.replace("tl.store(out, {})", "n{} = 71\n        tl.store(out, n)")
+@pytest.mark.parametrize("value", ["71", "True"])
+def test_an_edit_that_leaves_the_same_bytecode(import_saved, python, value):
+    text = python.prelude + FACTORY.replace("tl.store(out, {})", f"n{{}} = {value}\n        tl.store(out, n)")
     module = import_saved(text.format(": tl.constexpr").encode())
     Path(module.__file__).write_text(text.format(""))
     with pytest.raises(hipsr.CompileError, match="has changed since it was imported"):
@@ -137,8 +138,8 @@ def test_code_that_python_or_pytest_has_rewritten():
 
 def test_code_that_an_import_hook_has_rewritten(tmp_path, python):
     class Loader(importlib.machinery.SourceFileLoader):
-        def source_to_code(self, data, path):
-            return super().source_to_code(data.replace(b"    tl.store", b"    id(out); tl.store"), path)
+        def source_to_code(self, data, *origin):
+            return super().source_to_code(data.replace(b"    tl.store", b"    id(out); tl.store"), *origin)
 
     (path := tmp_path / "hooked.py").write_text(python.prelude + DEFINITION.format(8))
     spec = importlib.util.spec_from_loader("hooked", Loader("hooked", str(path)))
@@ -222,3 +223,13 @@ def test_a_file_s_name_need_not_be_utf_8(tmp_path):
     put, x = runpy.run_path(str(path), {"hipsr": hipsr, "tl": tl})["put"], np.zeros(1)
     put[(1,)](x)
     assert x[0] == 7 and put.compile(x, target="gfx942").binary
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems' names are Unicode")
+def test_nor_need_that_of_a_traced_function_or_of_saved_ir(tmp_path):
+    path, x = tmp_path / os.fsdecode(b"caf\xe9.py"), np.ones(1)
+    path.write_text(DEFINITION.format(7) + "@hipsr.trace\ndef thrice(x):\n    return x * 3\n")
+    names = runpy.run_path(str(path), {"hipsr": hipsr, "tl": tl})
+    assert names["thrice"](x).tolist() == [3]
+    (saved := path.with_suffix(".mlir")).write_text(names["put"].compile(x).asm["hipsr"])
+    assert result_of(hipsr.load_mlir(saved)) == 7

@@ -8,6 +8,7 @@ from pathlib import Path
 from hipsr_dsl.errors import HipsrError
 from hipsr_dsl.ir import mlir
 from hipsr_dsl.ir.diagnostics import Diagnostic, InvalidIR, from_mlir
+from hipsr_dsl.ir.locations import as_utf8
 from hipsr_dsl.ir.ops import OPS
 from hipsr_dsl.ir.syntax import alignment
 from hipsr_dsl.ir.syntax.source import Source, Translation
@@ -53,7 +54,7 @@ def _original(location: mlir.ir.Location, translation: Translation) -> mlir.ir.L
     if not (isinstance(location, mlir.ir.FileLineColLoc) and location.filename == _TRANSLATION):
         return location
     place = translation.place(location.start_line, location.start_col)
-    return mlir.ir.Location.file(place.file, place.line, place.column + 1)
+    return mlir.ir.Location.file(as_utf8(place.file), place.line, place.column + 1)
 
 
 def _moved(found: Diagnostic, translation: Translation) -> Diagnostic:
