@@ -26,7 +26,7 @@ jobs:
         source: [plain]
         versions:
           - { python: "3.11", torch: "torch==2.9.*" }
-          - { python: "3.14", torch: "torch" }
+          - { python: "3.15", torch: "torch" }
         include:
           - { os: ubuntu-24.04, source: conda, versions: { python: "3.12", torch: "torch" } }
     defaults:

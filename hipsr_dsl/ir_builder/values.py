@@ -134,7 +134,7 @@ class Buffer:
 
     name: str
     spec: TensorSpec
-    handle: mlir.ir.Value
+    handle: Any  # An `mlir.ir.Value`. From Python 3.15 a dataclass looks that up, which would load MLIR.
     read_only: bool = False
     is_read: bool = False
     is_written: bool = False

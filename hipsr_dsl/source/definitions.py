@@ -150,7 +150,7 @@ def _columns(code: CodeType) -> list[int | None]:
     loads = (
         each
         for each in dis.get_instructions(code)
-        if re.match("LOAD_(CONST|SMALL|FAST|GLOBAL|DEREF)", each.opname)
+        if re.match("LOAD_(CONST|COMMON|SMALL|FAST|GLOBAL|DEREF)", each.opname)
     )
     return [each.positions and each.positions.col_offset for each in loads if each.argval is not None]
 

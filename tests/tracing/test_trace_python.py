@@ -117,6 +117,14 @@ def test_an_array_that_is_passed_twice_is_one_object():
     refused(lambda x: x is X, X, match="in the function's reach by another name")
 
 
+def test_only_a_test_between_variables_could_tell_an_argument_from_a_global():
+    def add_global(x, scale=None):
+        is_plain = scale is None
+        return x + X if is_plain and any(size > 0 for size in x.shape) else x
+
+    assert np.array_equal(hipsr.trace(add_global)(X), X + X)
+
+
 def test_a_list_that_is_passed_twice_is_one_object():
     traced, items = hipsr.trace(lambda x, a, b: a is b), [1]
 

@@ -14,6 +14,7 @@ from hipsr_dsl.tracing.frames import CallSite, has_handler
 UNKNOWN = 1 << 8  # Stands for the positional arguments of something that is not called where it is named.
 
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+_CONSTANT_LOADS = ("LOAD_CONST", "LOAD_COMMON_CONSTANT", "LOAD_SMALL_INT")
 _ITEM_STORES = ("STORE_SUBSCR", "STORE_SLICE", "CALL_FUNCTION_EX")  # The last may pass an `out`.
 _EFFECTS = ("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR", "IMPORT_NAME", "LOAD_BUILD_CLASS")
 
@@ -73,7 +74,7 @@ def _add(summary: Summary, code: CodeType, free: Sequence[str]) -> None:
             summary.attributes.add((f"{name}=", UNKNOWN))
         elif op == "IMPORT_NAME":
             summary.imports.add(name)
-        elif op == "IS_OP" and previous.opname != "LOAD_CONST":
+        elif op == "IS_OP" and previous.opname not in _CONSTANT_LOADS:
             summary.identity_test = summary.identity_test or (code, each.offset)
             summary.compares_type |= (
                 previous.opname in ("LOAD_GLOBAL", "LOAD_NAME") and previous.argval == "type"
