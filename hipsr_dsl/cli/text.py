@@ -10,6 +10,8 @@ import unicodedata
 from collections.abc import Iterator
 from typing import TextIO
 
+from hipsr_dsl.host.console import printable
+
 
 def escape_what_cannot_be_encoded(encoding: str | None = None) -> None:
     """From now on no text makes `print` fail."""
@@ -29,7 +31,7 @@ def print_message(text: str, file: TextIO | None = None) -> None:
     """By default to standard error. A terminal gets it wrapped, but for indented lines, which quote code."""
     file = file or sys.stderr
     width = shutil.get_terminal_size().columns if file.isatty() else sys.maxsize
-    for line in text.split("\n"):
+    for line in printable(text, file).split("\n"):
         is_kept = line[:1].isspace() or width_of(line) <= width
         print(*([line] if is_kept else wrap(line, width)), sep="\n", file=file)
 

@@ -7,12 +7,12 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 
-def printable(text: str) -> str:
-    """With escapes for what standard output's encoding lacks."""
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+def printable(text: str, file: TextIO | None = None) -> str:
+    """With escapes for what the encoding of `file`, or else of standard output, lacks."""
+    encoding = getattr(file or sys.stdout, "encoding", None) or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 

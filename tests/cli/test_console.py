@@ -126,6 +126,11 @@ def test_what_a_console_cannot_encode_is_escaped(console, columns):
         assert console.status == ("--stage" in words)
 
 
+def test_messages_wrap_by_the_width_of_their_escapes(console):
+    text = console(hipsr_command("load", " ".join(["ядро"] * 8)), 80, "cp1252").decode()
+    assert max(map(len, text.splitlines())) <= 80 and text.count(ascii("ядро")[1:-1]) == 8
+
+
 def test_code_in_a_pipe_is_utf8_whatever_the_console(console, tmp_path):
     größe_α.compile(np.ones(1))
     show = hipsr_command("cache", "show", "größe_α", "--stage", "hipsr")
