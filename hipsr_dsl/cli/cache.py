@@ -102,17 +102,17 @@ def _show(store: Store, arguments: Arguments) -> None:
 def _by_id(store: Store, arguments: Arguments) -> Entry:
     """For a word that names no kernel of the target."""
     word = arguments.name
-    if any(file.kind == KERNEL and file.id.startswith(word.lower()) for file in store.files()):
-        return entries.find(store, word)
     if targets := dict.fromkeys(entry.artifact.target for entry in _matching(store, word, None)):
         raise HipsrError(f"{word} is compiled for {', '.join(targets)}, and not for {arguments.target}")
+    if any(file.kind == KERNEL and file.id.startswith(word.lower()) for file in store.files()):
+        return entries.find(store, word)
     raise HipsrError(
         f"no entry in {store.directory} has the name or ID {word!r}; `hipsr cache list` shows them"
     )
 
 
 def _program_of(entry: Entry) -> list[str | None]:
-    return [entry.key.get(part) for part in ("function", "traced for", "target")]
+    return [entry.key.get(part) for part in ("function", "traced for", "kernels", "target")]
 
 
 def _details(entry: Entry, stage: str | None) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from hipsr_dsl.jit.compiled import CompiledKernel, Stages
 from hipsr_dsl.jit.text_kernel import TextKernel
 from hipsr_dsl.tracing.frames import to_source_location
 from hipsr_dsl.tracing.host.executable import Executable
-from hipsr_dsl.tracing.host.plan import Geometry, HostPlan, KernelCall
+from hipsr_dsl.tracing.host.plan import Geometry, HostPlan
 from hipsr_dsl.tracing.memo import Memo
 from hipsr_dsl.tracing.numpy.recorder import Recording
 from hipsr_dsl.tracing.pytorch import as_numpy, is_tensor_class
@@ -42,7 +42,7 @@ class Program:
     def executable(self, target: Target, geometry: Sequence[Geometry], device: Any) -> Executable:
         if (found := self._executables.get(key := (target.name, device, *geometry))) is None:
             plan = self.lowered(target)[0]
-            kernels = [self.kernel(number, call) for number, call in enumerate(plan.calls)]
+            kernels = [self.kernel(plan, number) for number in range(len(plan.calls))]
             found = self._executables[key] = Executable(plan, kernels, target, geometry, device)
         return found
 
@@ -100,24 +100,26 @@ class Program:
         with LOCK:
             return self._lower(target, with_locations=True)[1]["hipsr"]
 
-    def _key(self) -> dict[str, str]:
+    def _key(self, plan: HostPlan) -> dict[str, str]:
         """What `hipsr cache` knows its kernels by, and tells them apart with."""
         graph, names, _, _ = self.recording
         inputs = [node for node in graph.nodes if node.op in ("input", "scalar")]
         types = [f"{node.dtype}[{', '.join(str(size or '?') for size in node.shape)}]" for node in inputs]
-        return {"function": self.name, "traced for": ", ".join(map("{}: {}".format, names, types))}
+        arguments = ", ".join(map("{}: {}".format, names, types))
+        return {"function": self.name, "traced for": arguments, "kernels": str(len(plan.calls))}
 
-    def kernel(self, number: int, call: KernelCall) -> TextKernel:
+    def kernel(self, plan: HostPlan, number: int) -> TextKernel:
         def text_for(target: Target) -> str:
             return self.lowered(target)[0].calls[number].text
 
         if number not in self._kernels:
+            call = plan.calls[number]
             tensor = functools.partial(TensorSpec, aligned=True, large=self.recording.graph.is_large)
             assumed = {
                 name: (tensor if is_tensor else ScalarSpec)(dtypes.BY_NAME[dtype])
                 for name, dtype, is_tensor in call.parameters
             }
-            self._kernels[number] = TextKernel(call.name, assumed, text_for, self.origin, self._key())
+            self._kernels[number] = TextKernel(call.name, assumed, text_for, self.origin, self._key(plan))
         return self._kernels[number]
 
 

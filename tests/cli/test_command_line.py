@@ -87,6 +87,17 @@ def test_show_takes_a_name_for_its_newest_entry(cache, command, ids):
     )
 
 
+@pytest.mark.parametrize("action", ["show", "why"])
+def test_a_kernel_s_name_is_not_taken_for_the_start_of_an_id(command, cache_directory, action):
+    @hipsr.kernel
+    def add(x):
+        tl.store(x, 1)
+
+    add.compile(np.zeros(1))
+    (cache_directory / f"{'add':0<32}.kernel").touch()
+    assert "add is compiled for cpu, and not" in command("cache", action, "add", "--target", "gfx*", status=1)
+
+
 @pytest.mark.parametrize(
     ("stage", "mark"), [("hipsr", "hipsr.compute"), ("llvm", "define"), ("isa", "s_endpgm")]
 )

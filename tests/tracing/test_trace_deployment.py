@@ -96,6 +96,16 @@ def test_the_commands_know_a_function_by_its_name(tmp_path, cache_directory, cap
     assert [each["name"] for each in json.loads(capfd.readouterr().out)] == ["spread_0", "spread_1"]
 
 
+def test_show_leaves_out_the_kernels_that_an_edit_has_removed(cache_directory, command):
+    def shown_after(function):
+        function.__name__ = "edited"
+        hipsr.trace(function)(np.ones((8, 3)))
+        return [each["name"] for each in json.loads(command("cache", "show", "edited", "--json"))]
+
+    assert shown_after(lambda x: (x * 2, x.sum(0))) == ["edited_0", "edited_1"]
+    assert shown_after(lambda x: x * 3) == ["edited"]
+
+
 def test_it_is_one_op_of_a_pytorch_graph():
     torch = pytest.importorskip("torch")
 
