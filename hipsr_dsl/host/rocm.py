@@ -19,6 +19,11 @@ else:
     ACCESS = "that this user can open /dev/kfd"
 
 
+def is_absent(candidate: str, error: OSError) -> bool:
+    """Whether it failed to open only because the loader found no such file."""
+    return isinstance(error, FileNotFoundError) or str(error).startswith(f"{candidate}: cannot open")
+
+
 def candidates() -> list[str]:
     """What to open, best first: the copy in AMD's wheels or in ROCm's tree, or else names for the loader."""
     with contextlib.suppress(ImportError, FileNotFoundError):

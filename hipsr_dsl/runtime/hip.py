@@ -36,14 +36,17 @@ class Hip(Driver):
                 f"this process has several HIP runtimes, which cannot share streams: {', '.join(loaded)}. "
                 "Import PyTorch before anything else uses HIP, or point ROCM_PATH at its copy"
             )
-        reasons = []
+        failures = {}
         for path in loaded or rocm.candidates():
             try:
                 bindings, self.library = Bindings(path), path
                 return bindings
             except OSError as error:
-                reasons.append(str(error).partition(". Try using")[0])  # The rest is for users of ctypes.
-        raise DeviceError(f"no HIP runtime: {reasons[0]}. {rocm.INSTALL}. {_SIMULATE}")
+                failures[path] = error
+        nearest = min(failures, key=lambda path: rocm.is_absent(path, failures[path]))
+        reason = str(failures[nearest]).partition(". Try using")[0]  # The rest is for users of ctypes.
+        reason = reason.replace("%1", nearest)  # Windows leaves the name for its caller to fill in.
+        raise DeviceError(f"no HIP runtime: {reason}. {rocm.INSTALL}. {_SIMULATE}")
 
     def version(self) -> str:
         number = self.call("RuntimeGetVersion")

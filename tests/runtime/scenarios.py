@@ -187,6 +187,15 @@ def no_runtime_is_told_from_no_device(vendor):
 
 
 @scenario("amd")
+def a_runtime_that_cannot_be_loaded_is_named_before_those_that_are_absent(vendor):
+    (broken := Path(rocm.FILES[-1]).absolute()).write_bytes(b"no library")
+    rocm.candidates = lambda: [str(broken.with_name(name)) for name in rocm.FILES]
+    gpu = start(vendor)
+    with pytest.raises(hipsr.DeviceError, match=f"^no HIP runtime: .*{broken.name}: "):
+        double(gpu.array([1]), gpu.array([1]))
+
+
+@scenario("amd")
 def compiling_for_a_named_target_opens_no_runtime(vendor):
     gpu, x = start(vendor), np.zeros(2, np.float32)
     scale.compile(False, 2, x, 2.0, x.copy(), 0, target="gfx942")
