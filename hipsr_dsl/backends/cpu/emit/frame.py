@@ -15,6 +15,7 @@ from hipsr_dsl.backends.cpu.emit.arithmetic import (
     saturate,
 )
 from hipsr_dsl.backends.cpu.emit.bounds import Bounds
+from hipsr_dsl.backends.cpu.emit.code import Code
 from hipsr_dsl.backends.cpu.storage import panel_of, slot_bytes, stride
 from hipsr_dsl.backends.llvm import builder as llvm
 from hipsr_dsl.backends.llvm.elementwise import (
@@ -32,7 +33,7 @@ from hipsr_dsl.tile.ops import AXIS, DIVISIONS
 
 @dataclass
 class Frame:
-    code: llvm.Function
+    code: Code
     target: CpuTarget
     options: Options
     program: Program
