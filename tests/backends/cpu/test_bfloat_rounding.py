@@ -34,3 +34,11 @@ def test_every_bfloat_times_another_type(y):
     with np.errstate(all="ignore"):
         expected = (-(EVERY_BFLOAT.astype(np.float32) * y.astype(np.float32))).astype(out.dtype)
     np.testing.assert_array_equal(out.astype(np.float32), expected.astype(np.float32))
+
+
+@pytest.mark.parametrize("lower_half", [0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
+def test_every_tie_and_its_neighbours(lower_half):
+    x = (np.arange(1 << 16, dtype=np.uint32) << 16 | lower_half).view(np.float32)
+    multiply[(256,)](x, np.full_like(x, -1), out := np.zeros_like(EVERY_BFLOAT))
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(out.astype(np.float32), x.astype(out.dtype).astype(np.float32))

@@ -59,8 +59,16 @@ def has_short_nans(number: Value, depth: int = _DEEPEST_SEARCH) -> bool:
     )
 
 
-def round_keeping_nans(code: llvm.Function, value: llvm.Value) -> llvm.Value:
-    """To bf16. Nothing carries out of a lower half of zeros, so such a NaN needs no test."""
+def round_with_masks(code: llvm.Function, value: llvm.Value, tests_nans: bool) -> llvm.Value:
+    """To bf16, in two instructions where an addition can be masked. A short NaN needs no test.
+
+    Adding a half and truncating is right unless it is a tie above an even number.
+    """
     bits = code.cast("bitcast", value, "i32")
-    rounded = code.add(code.add(bits, 0x7FFF), code.binary("and", code.binary("lshr", bits, 16), 1))
+    stays = code.compare("eq", code.binary("and", bits, 0x17FFF), 0)
+    rounded = code.select(stays, bits, code.add(bits, 0x8000))
+    if tests_nans:
+        rounded = code.select(
+            code.compare("uno", value, value), llvm.constant(bits.type, 0x7FFF0000), rounded
+        )
     return code.cast("trunc", code.binary("lshr", rounded, 16), "i16")

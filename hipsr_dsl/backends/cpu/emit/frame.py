@@ -11,7 +11,7 @@ from hipsr_dsl.backends.cpu.emit.arithmetic import (
     TO_INTEGERS,
     divide,
     has_short_nans,
-    round_keeping_nans,
+    round_with_masks,
     saturate,
 )
 from hipsr_dsl.backends.cpu.emit.bounds import Bounds
@@ -86,8 +86,8 @@ class Frame:
         spread = [self.code.splat(operand, lanes) for operand in operands]
         if op.name in TO_INTEGERS and lanes > 1 and llvm.is_float(spread[0].type) and op.result.type.bits > 1:
             return saturate(self.code, op.name, spread[0], op.result.type.element)
-        if op.name == "arith.truncf" and op.result.type.element == "bf16" and has_short_nans(op[0]):
-            return round_keeping_nans(self.code, spread[0])
+        if op.name == "arith.truncf" and (op[0].type.element, op.result.type.element) == ("f32", "bf16"):
+            return round_with_masks(self.code, spread[0], tests_nans=not has_short_nans(op[0]))
         if op.name in avx512.FUNCTIONS:  # For other targets, the math library has replaced these.
             return avx512.lower(self.code, op.name, spread[0])
         return lower_elementwise(self.code, op, spread, self.options.enable_fp_fusion)
