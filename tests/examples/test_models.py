@@ -77,6 +77,9 @@ def test_gpt2_compiles_for_gfx942_and_decodes_on_its_simulator(gpt2, reference, 
     torch.testing.assert_close(model.logits([7], 70), expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.skipif(
+    sys.platform != "linux", reason="torchrun keeps no logs on macOS, and its store needs libuv on Windows"
+)
 def test_two_processes_train_together_and_compile_each_kernel_once(tmp_path, cache_directory):
     torchrun = "torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 --redirects 2"
     result = subprocess.run(
