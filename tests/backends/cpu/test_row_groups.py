@@ -30,6 +30,27 @@ def test_each_row_gets_its_own_totals(rng, shape, dtype):
         np.testing.assert_array_equal([sums, peaks, places], [tile.sum(2), tile.max(2), tile.argmin(2)])
 
 
+@hipsr.kernel
+def extremes(x, lows, highs, ROWS: tl.constexpr, N: tl.constexpr):
+    rows = tl.arange(0, ROWS)
+    tile = tl.load(x + rows[:, None] * N + tl.arange(0, N)[None, :])
+    low, high = tl.reduce((tile, tile.to(tl.int64)), 1, widen)
+    tl.store(lows + rows, low)
+    tl.store(highs + rows, high)
+
+
+@hipsr.kernel
+def widen(low, high, other_low, other_high):
+    return tl.minimum(low, other_low), tl.maximum(high, other_high)
+
+
+@pytest.mark.parametrize("shape", [(32, 64), (4, 8)])
+def test_a_reduction_of_two_tiles_of_different_widths(rng, shape):
+    x, (lows, highs) = rng.integers(-999, 999, shape).astype("f4"), np.zeros((2, shape[0]))
+    extremes[(1,)](x, lows, highs, *shape)
+    np.testing.assert_array_equal([lows, highs], [x.min(1), x.max(1)])
+
+
 def test_a_sum_does_not_depend_on_the_rows_beside_it(rng):
     x = rng.standard_normal((16, 128), np.float32)
     together, alone = np.zeros((2, 3, 16))

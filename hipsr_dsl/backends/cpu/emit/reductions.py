@@ -65,7 +65,7 @@ class RowReduction:
         if group == 1:
             self._write(indices, totals)
             return
-        code, axis = self.frame.code, inner_axis(self.op.result)
+        code, axis = self.frame.code, inner_axis(self.op.results[0])
         places, member = [next(waiting_places) for _ in totals], code.binary("and", indices[axis], group - 1)
         for place, total in zip(places, totals, strict=True):
             code.store(total, code.offset(place, total.type, member))
@@ -82,7 +82,7 @@ class RowReduction:
         if not types[0].shape or any(type.bits == 1 for type in types):
             return 1
         lanes = min(*self.accumulators, *(self.frame.native_lanes(type.itemsize) for type in types))
-        group = math.gcd(types[0].shape[inner_axis(self.op.result)], lanes)
+        group = math.gcd(types[0].shape[inner_axis(self.op.results[0])], lanes)
         return group if group >= _SMALLEST_GROUP else 1
 
     def _fold_to(self, length: int) -> list[llvm.Value]:
