@@ -7,6 +7,7 @@ import math
 
 from hipsr_dsl.backends.cpu.emit import memory
 from hipsr_dsl.backends.cpu.emit.atomics import combine, swap_lanes, update_by_swapping
+from hipsr_dsl.backends.cpu.emit.code import Code
 from hipsr_dsl.backends.cpu.emit.frame import Frame
 from hipsr_dsl.backends.cpu.emit.polling import watch_field
 from hipsr_dsl.backends.cpu.ops import LOCKED
@@ -59,7 +60,7 @@ def define_applying(frame: Frame, op: Op) -> str:
     name = f"apply.{op[UPDATE]}.{op.result.type.element}{'.locked' * op[LOCKED]}"
     if all(each.name != name for each in module.functions):
         suffix = f"noinline {frame.code.suffix}"
-        code = llvm.Function(module, name, _PARAMETERS, prefix="internal", suffix=suffix)
+        code = Code(module, name, _PARAMETERS, prefix="internal", suffix=suffix)
         _Applier(dataclasses.replace(frame, code=code), op).write()
     return name
 
