@@ -43,8 +43,8 @@ def as_tensor(name: str, value: Any) -> Tensor | None:
 
 
 def is_tensor(value: object) -> bool:
-    """Whether `as_tensor` takes it for one, though it may then refuse it."""
-    return any(hasattr(value, name) for name in _PROTOCOLS)
+    """Whether `as_tensor` takes it for one, though it may then refuse it. NumPy's scalars are numbers."""
+    return not isinstance(value, np.generic) and any(hasattr(value, name) for name in _PROTOCOLS)
 
 
 def _from_numpy(name: str, array: np.ndarray) -> Tensor:
