@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import contextvars
 import inspect
 import itertools
 import threading
@@ -18,6 +19,7 @@ from hipsr_dsl.errors import HipsrError
 from hipsr_dsl.integrations.pretend.properties import properties_of
 from hipsr_dsl.integrations.pretend.tensors import GPU, names_gpu
 
+IS_AVAILABLE = contextvars.ContextVar("is_available", default=True)
 _NO_EFFECT = """init _lazy_init synchronize empty_cache ipc_collect reset_peak_memory_stats
 reset_accumulated_memory_stats reset_max_memory_allocated set_per_process_memory_fraction"""
 _ZERO = "current_device memory_allocated max_memory_allocated memory_reserved max_memory_reserved"
@@ -164,7 +166,7 @@ def replace_api(target: GpuTarget) -> None:
     common = {
         **dict.fromkeys(_NO_EFFECT.split(), _always(None)),
         **dict.fromkeys(_ZERO.split(), _always(0)),
-        "is_available": _always(True),
+        "is_available": lambda: IS_AVAILABLE.get(),
         "device_count": _always(1),
         "current_stream": _of_device(lambda: _CURRENT.streams[-1]),
         "set_stream": _set_stream,

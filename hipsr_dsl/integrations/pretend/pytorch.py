@@ -38,6 +38,7 @@ def disguise() -> None:
     wrap(torch.autocast, "__enter__", _enter_autocast)
     wrap(torch.autocast, "__exit__", _exit_autocast)
     when_imported("torch.utils.checkpoint", _check_recomputation_on_host)
+    when_imported("torch._inductor.compile_fx", _compile_for_host)
     torch.serialization.register_package(_BEFORE_PYTORCHS_OWN, _locate_storage, _load_storage)
     tensors.Pretence().__enter__()
 
@@ -70,6 +71,17 @@ def _check_recomputation_on_host(checkpoint: Any) -> None:
     checks = checkpoint._allowed_determinism_checks_to_fns
     describe = checks["default"]
     checks["default"] = lambda tensor: describe(tensor) | {"device": None}
+
+
+def _compile_for_host(inductor: Any) -> None:
+    """Inductor would trace its patterns on a GPU. It compiles a backward graph later, with the mode on."""
+
+    def compile_for_host(compile: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with tensors.out_of_pretence(), setting(cuda.IS_AVAILABLE, False):
+            return compile(*args, **kwargs)
+
+    for name in ("compile_fx", "compile_fx_backward"):
+        wrap(inductor, name, compile_for_host)
 
 
 def _locate_storage(storage: Any) -> str | None:
@@ -119,9 +131,6 @@ def _compile(compile: Callable[..., Any], model: Any = None, **options: Any) -> 
         return functools.partial(torch.compile, **options)
     if options.get("backend") != "hipsr":
         return compile(model, **options | {"disable": True})
-    from torch._functorch import config
-
-    config.force_non_lazy_backward_lowering = True  # A backward pass has the mode on.
     if not isinstance(compiled := compile(model, **options), torch.nn.Module):
         return _out_of_pretence(compiled)
     compiled.forward = _out_of_pretence(compiled.forward)
