@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._inductor import list_mode_options
+from torch._inductor import config, list_mode_options
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -17,8 +17,10 @@ from torch.utils._triton import has_triton_package
 from hipsr_dsl.cache.keys import compiler_identity
 from hipsr_dsl.errors import HipsrError
 from hipsr_dsl.integrations.inductor.tiles import CpuChoices
+from hipsr_dsl.integrations.storage_offsets import preserve_storage_offsets
 from hipsr_dsl.integrations.triton.switch import is_stand_in
 
+_FUSED = "template" if hasattr(config, "benchmark_template_fusion") else "epilogue"  # PyTorch renamed it.
 _ON_EVERY_DEVICE = {
     "cpu_backend": "triton",
     "max_autotune_gemm_backends": "ATEN,TRITON",  # The third is C++.
@@ -26,7 +28,7 @@ _ON_EVERY_DEVICE = {
 _ON_THE_CPU = {
     "triton.prefer_nd_tiling": True,  # A row is then a loop, and no index is divided.
     "triton.autotune_pointwise": False,
-    "benchmark_epilogue_fusion": False,  # The code that Inductor writes to time that on a CPU does not parse.
+    f"benchmark_{_FUSED}_fusion": False,  # The code that Inductor writes to time it on a CPU does not parse.
     "online_softmax": False,  # A second pass over a row in the cache costs less than a second `exp`.
 }
 
@@ -48,6 +50,7 @@ def compile_graph(
         settings |= _ON_THE_CPU | ({"layout_optimization": False} if _weights_outweigh_images(graph) else {})
     settings |= list_mode_options(mode or "default")
     settings |= {name.replace("-", "_"): value for name, value in (options or {}).items()}
+    preserve_storage_offsets()
     with _in_our_caches():
         return compile_fx(graph, example_inputs, _compile_part, config_patches=settings)
 

@@ -21,6 +21,7 @@ from torch._dynamo.comptime import comptime
 
 from hipsr_dsl.cache import keys
 from hipsr_dsl.errors import CompileError, HipsrError
+from hipsr_dsl.integrations.storage_offsets import preserve_storage_offsets
 from hipsr_dsl.integrations.torch.aliases import byte_offset, find_aliases, rejoined
 from hipsr_dsl.integrations.torch.cuda import vendor
 from hipsr_dsl.integrations.torch.modes import (
@@ -101,22 +102,26 @@ def _encode_launch(
 ) -> tuple[str, Any, Any]:
     name = _name_of(kernel)
     named = {**kernel._defaults, **dict(zip(kernel.arg_names, args)), **kwargs}  # noqa: B905
-    completions = _completions(kernel, named)
+    completions = _completions(kernel, _count_decorators(name), named)
     grids = [grid({**named, **added}) if callable(grid) else grid for added in completions]
     return name, _encode((grids, args, kwargs)), _encode(completions)
 
 
-def _completions(kernel: Any, named: dict[str, Any]) -> list[dict[str, Any]]:
+def _completions(kernel: Any, decorators: int, named: dict[str, Any]) -> list[dict[str, Any]]:
     """Each set of keywords that the decorators around a kernel may add."""
-    if not isinstance(kernel, KernelWrapper):
+    if not decorators:
         return [{}]
     if isinstance(kernel, Heuristics):
         options: list[dict[str, Any]] = [{}]
         for name, heuristic in kernel.values.items():
             options[0][name] = heuristic({**named, **options[0]})
     else:
-        options = [config.all_kwargs() for config in kernel.configs]  # type: ignore[attr-defined]
-    return [{**added, **more} for added in options for more in _completions(kernel.fn, {**named, **added})]
+        options = [config.all_kwargs() for config in kernel.configs]
+    return [
+        {**added, **more}
+        for added in options
+        for more in _completions(kernel.fn, decorators - 1, {**named, **added})
+    ]
 
 
 def _has_foreign_tensors(values: Sequence[Any]) -> bool:
@@ -176,6 +181,12 @@ def _note_value(context: Any) -> None:
 @torch.compiler.assume_constant_result
 def _name_of_noted() -> str:
     return _register(_noted.value)
+
+
+@torch.compiler.assume_constant_result
+def _count_decorators(name: str) -> int:
+    """Dynamo 2.9 cannot follow `isinstance` on what it takes for Triton's kernel."""
+    return len(_layers(_decode(name, ()))) - 1
 
 
 def _register(value: Any) -> str:
@@ -380,3 +391,4 @@ _library.define(
 _library.impl("launch", _launch_op, "CompositeExplicitAutograd")
 _library.impl("launch", torch.library.fallthrough_kernel, "Autograd")  # As outside a graph, it sees nothing.
 torch.library.register_fake("hipsr::launch", lambda *_: None, lib=_library)
+preserve_storage_offsets()

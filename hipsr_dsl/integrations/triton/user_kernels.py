@@ -9,6 +9,7 @@ from typing import Any
 
 from hipsr_dsl import language
 from hipsr_dsl.integrations.imports import when_imported, wrap
+from hipsr_dsl.integrations.storage_offsets import preserve_storage_offsets
 from hipsr_dsl.integrations.triton.inductor_copies import copy_of
 from hipsr_dsl.jit.addresses import parameters_written
 from hipsr_dsl.jit.autotune.autotuner import Autotuner
@@ -21,6 +22,7 @@ def adapt_pytorch() -> None:
     when_imported("torch._higher_order_ops.triton_kernel_wrap", _adapt_tracing)
     when_imported("torch._inductor.codegen.wrapper", _adapt_copying)
     when_imported("torch._inductor.runtime.triton_heuristics", _adapt_tuning)
+    preserve_storage_offsets()
 
 
 @functools.cache

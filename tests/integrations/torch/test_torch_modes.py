@@ -16,6 +16,7 @@ from torch.utils import checkpoint  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+needs_jit_trace = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no tracer")
 X, OTHER = torch.tensor([1.0, 2.0, 3.0]), torch.tensor([4.0, 5.0, 6.0])
 
 
@@ -88,6 +89,7 @@ def test_a_launch_on_numpy_arrays_runs_while_pytorch_traces(mode):
 
 
 @pytest.mark.parametrize("context", [torch.enable_grad, torch.inference_mode])
+@needs_jit_trace
 def test_jit_trace_refuses_a_bare_launch(context):
     with context(), pytest.raises(hipsr.HipsrError, match=r"jit.trace cannot record .* add_triple\(\)"):
         torch.jit.trace(triple, X)
@@ -100,6 +102,7 @@ def test_symbolic_trace_refuses_a_bare_launch_and_records_an_op(op):
 
 
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
+@needs_jit_trace
 def test_jit_trace_records_an_op_and_an_autograd_function(op):
     assert torch.jit.trace(lambda x: op(x) + Triple.apply(x), X)(OTHER).tolist() == [24, 30, 36]
 

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 import subprocess
 import sys
 import types
@@ -116,12 +117,43 @@ def test_inductor_copies_a_users_kernel_with_all_that_it_reads():
     torch.testing.assert_close((result, total[0], op(x)), (twice.tanh() * GAIN + 2, twice.sum(), once))
 
 
+@pytest.mark.parametrize("tail", [lambda y: y[1:], lambda y: y.split([1, 7])[1], lambda y: y[None, 1:][0]])
+def test_a_detached_view_of_an_intermediate_keeps_its_elements(tail):
+    @hipsr.kernel
+    def accumulate(source, destination):
+        for i in range(7):
+            tl.store(destination + i, tl.load(source + i) + tl.load(destination + i))
+
+    def model(x):
+        accumulate[(1,)](y := x * 2, tail(y).detach())
+        return y
+
+    x = torch.arange(8.0)
+    torch.testing.assert_close(torch.compile(model, backend="hipsr", fullgraph=True)(x), 2 * x.cumsum(0))
+
+
+@pytest.mark.parametrize("decorator", [hipsr.kernel, triton.jit])
+def test_a_kernel_updates_a_slice_or_its_clone(decorator):
+    @decorator
+    def negate(x):
+        tl.store(x + tl.arange(0, 4), -tl.load(x + tl.arange(0, 4)))
+
+    def model(x):
+        y, z = x * 2, x * 3
+        for each in (clones := [x[1:].clone(), y[2:].clone(), torch.cat([y[1:]])]) + [z[3:]]:
+            negate[(1,)](each)
+        return y, z, clones
+
+    x = torch.arange(8.0)
+    torch.testing.assert_close(torch.compile(model, backend="hipsr", fullgraph=True)(x), model(x))
+
+
 def test_a_users_kernel_sees_through_one_argument_what_it_wrote_through_another():
     @triton.autotune([triton.Config({"STEP": 1.0})], [])
     @triton.jit
     def count_up(source, destination, n, STEP: tl.constexpr):
         for i in range(n):
-            tl.store(destination + i, tl.load(source + i) + STEP)
+            tl.store(destination + i, tl.load(source + i) + tl.load(destination + i) * STEP)
 
     @torch.library.triton_op("cases::count_up", mutates_args=())
     def op(x: torch.Tensor) -> torch.Tensor:
@@ -134,8 +166,8 @@ def test_a_users_kernel_sees_through_one_argument_what_it_wrote_through_another(
         count_up[lambda meta: (1,)](y[:-1], y[1:], n=7)
         return y, op(x)
 
-    result = torch.compile(model, backend="hipsr", fullgraph=True)(torch.ones(8))
-    torch.testing.assert_close(result, (torch.arange(2.0, 10), torch.arange(3.0, 11)))
+    result = torch.compile(model, backend="hipsr", fullgraph=True)(x := torch.arange(8.0))
+    torch.testing.assert_close(result, (2 * x.cumsum(0), 3 * x.cumsum(0)))
 
 
 def test_a_users_kernel_means_what_it_does_in_an_eager_launch(monkeypatch):
@@ -274,7 +306,8 @@ def test_bfloat16_transposes_scans_a_convolution_and_a_bad_index():
 
 def test_a_kernel_comes_back_from_a_worker():
     _, (code,) = run_and_get_code(torch.compile(lambda x: x.cumprod(0), backend="hipsr"), torch.ones(9))
-    name, source = code.split("async_compile.triton('")[1].split("''', device_str")[0].split("', '''")
+    name = re.search(r"def (triton_\w+)", code)[1]  # Older releases put its source in a string.
+    source = re.search(r"(?ms)^#   return [^\n]*\n(?:[^\n]*'''\n)?(.*?)^('''|async_compile.wait)", code)[1]
     worker = (
         "import pickle, sys; from torch._inductor.codecache import _load_triton_kernel_from_source as load;"
         "kernel = load(*sys.argv[1:]); kernel.precompile(warm_cache_only=True); kernel.prepare_for_pickle();"

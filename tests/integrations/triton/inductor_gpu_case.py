@@ -19,6 +19,7 @@ torch.cuda.is_available, torch.cuda.ExternalStream = lambda: True, int
 torch.cuda.current_stream = lambda device=None: SimpleNamespace(cuda_stream=pytorch.streams[0])
 torch.cuda.get_device_properties = lambda device: SimpleNamespace(gcnArchName="gfx942", major=9, minor=0)
 CudaInterface.exchange_device = CudaInterface.maybe_exchange_device = CudaInterface.synchronize = int
+CudaInterface.current_device = int
 kind, arch, warp_size = ("hip", "gfx942", 64) if vendor == "amd" else ("cuda", 90, 32)
 
 
