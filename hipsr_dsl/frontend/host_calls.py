@@ -24,7 +24,7 @@ from hipsr_dsl.language.registry import is_builtin
 # These only rearrange or inspect their arguments, which may therefore be tensors.
 _STRUCTURAL = frozenset({len, tuple, list, zip, enumerate, reversed, type, slice, constexpr})
 _ON_CONSTANTS = frozenset({abs, all, any, bool, divmod, float, int, max, min, pow, round, sorted, str, sum})
-_PURE_MODULES = frozenset({"math", "_operator"})
+_PURE_MODULES = frozenset({"math", "math.integer", "_operator"})
 
 # If set, it makes each call whose result may depend on the host's state: `runner(function, args, kwargs)`.
 RUNNER: contextvars.ContextVar[Callable[..., Any] | None] = contextvars.ContextVar("runner", default=None)

@@ -53,7 +53,7 @@ def is_pure(value: Any, guards: Guards, seen: set[FunctionType]) -> bool:
     if is_constant(value) or id(value) in _PURE or is_scipys(value):
         return True
     if isinstance(value, BuiltinFunctionType):
-        return value.__module__ == "math"
+        return value.__module__ in ("math", "math.integer")
     if isinstance(value, type):
         return issubclass(value, Exception) and value.__module__ == "builtins"
     if getattr(type(value), "_is_traced", False):
