@@ -334,7 +334,7 @@ def every_scenario():
 
 def serve():
     """Answer each line of input, a scenario's number and a folder, with the exit status of its process."""
-    for module in ("hipsr_dsl.compiler", "cuda.bindings.driver", "torch"):
+    for module in ("hipsr_dsl.compiler", "cuda.bindings.driver", *sys.argv[1:]):
         with contextlib.suppress(ImportError):
             importlib.import_module(module)  # Once for all, as it would be most of each scenario's time.
     scenarios = every_scenario()

@@ -12,6 +12,7 @@ import mmap
 import os
 import re
 import struct
+import tempfile
 import threading
 import time
 import traceback
@@ -120,8 +121,10 @@ class Runtime:
 
     def pinned(self, values):
         """A NumPy array that was pinned after it was made, and so has another address on the GPU."""
-        os.ftruncate(file := os.memfd_create("pinned"), 4096)
-        host, seen_by_gpu = (np.frombuffer(mmap.mmap(file, 4096), np.float32, len(values)) for _ in range(2))
+        with tempfile.TemporaryFile() as file:
+            file.truncate(4096)
+            pages = [mmap.mmap(file.fileno(), 4096) for _ in range(2)]
+        host, seen_by_gpu = (np.frombuffer(page, np.float32, len(values)) for page in pages)
         host[:] = values
         self.register(host.ctypes.data, host.nbytes, PINNED, 0, seen_by_gpu.ctypes.data, kept=seen_by_gpu)
         return host

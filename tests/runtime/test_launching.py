@@ -18,16 +18,16 @@ SCENARIOS = scenarios.every_scenario()
 
 @pytest.fixture(scope="module")
 def server_for(tmp_path_factory):
-    """Each can find one vendor's runtime, as a CUDA build of PyTorch loads any `libcuda` that it finds."""
+    """A CUDA build of PyTorch loads any `libcuda` that it finds, so only some import it or can find one."""
 
     @functools.cache
-    def start(vendor):
+    def start(vendor, *modules):
         root, runtime = tmp_path_factory.mktemp("runtime"), scenarios.VENDORS[vendor][0]
         (root / "lib").mkdir()
         (root / "lib" / runtime.FILE).write_bytes(stand_in.library_for(runtime))
         paths = {"ROCM_PATH": str(root)} if vendor == "amd" else {"LD_LIBRARY_PATH": str(root / "lib")}
         environment = os.environ | paths | {"PYTHONPATH": f"{TESTS.parent}:{TESTS}"}
-        command = [sys.executable, "-c", "from runtime import scenarios; scenarios.serve()"]
+        command = [sys.executable, "-c", "from runtime import scenarios; scenarios.serve()", *modules]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         return servers.enter_context(subprocess.Popen(command, env=environment, **pipes))
 
@@ -40,11 +40,11 @@ def server_for(tmp_path_factory):
 )
 def test_scenario(number, server_for, tmp_path):
     vendor, run = SCENARIOS[number]
-    if "pytorch" in run.__name__:
+    if uses_pytorch := "pytorch" in run.__name__:
         pytest.importorskip("torch")
     if vendor == "nvidia":
         pytest.importorskip("cuda.bindings")
-    server = server_for(vendor)
+    server = server_for(vendor, "torch") if uses_pytorch else server_for(vendor)
     print(number, tmp_path, file=server.stdin, flush=True)
     if status := int(server.stdout.readline()):
         pytest.fail(f"wait status {status}\n{(tmp_path / 'output').read_text()}", pytrace=False)
