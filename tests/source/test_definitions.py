@@ -209,6 +209,7 @@ for line in sys.stdin.read().splitlines():
     os.write(terminal, line.encode() + b"\\n")
     while shown.count(b">>> ") + shown.count(b"... ") <= max(seen, 1):
         shown += os.read(terminal, 4096)
+os.kill(child, 9)  # Some builds of readline spin once their terminal has gone.
 print(shown.decode())
 """
     variables = {"HOME": os.devnull, "TERM": "dumb", "PYTHON_BASIC_REPL": "1"}
