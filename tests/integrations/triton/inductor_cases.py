@@ -148,6 +148,40 @@ def test_a_kernel_updates_a_slice_or_its_clone(decorator):
     torch.testing.assert_close(torch.compile(model, backend="hipsr", fullgraph=True)(x), model(x))
 
 
+@pytest.mark.parametrize(("start", "dynamic"), [(0, True), (6, True), (6, False)])
+@pytest.mark.parametrize("decorator", [hipsr.kernel, triton.jit])
+def test_a_kernel_updates_rows_of_an_input_that_is_itself_a_slice(decorator, start, dynamic):
+    @decorator
+    def negate(x):
+        tl.store(x + tl.arange(0, 4), -tl.load(x + tl.arange(0, 4)))
+
+    def model(x):
+        negate[(1,)](x[1:, 2:])
+        negate[(1,)]((y := x.clone())[2:])
+        return y
+
+    torch.compiler.reset()
+    expected, storage = torch.arange(64.0), torch.arange(64.0)
+    compiled = torch.compile(model, backend="hipsr", fullgraph=True, dynamic=dynamic)
+    result = compiled(storage[start : start + 42].view(7, 6))
+    torch.testing.assert_close((result, storage), (model(expected[start : start + 42].view(7, 6)), expected))
+
+
+@pytest.mark.parametrize(("dtype", "start"), [(torch.float32, 1), (torch.int16, 2)])
+@pytest.mark.parametrize("decorator", [hipsr.kernel, triton.jit])
+def test_a_kernel_updates_the_tail_of_an_input_as_any_type(decorator, dtype, start):
+    @decorator
+    def clear(x, n: tl.constexpr):
+        tl.store(x + tl.arange(0, n), 0)
+
+    def model(x):
+        clear[(1,)]((x if dtype == x.dtype else x.view(dtype))[start:], 2 * start)
+
+    torch.compiler.reset()
+    torch.compile(model, backend="hipsr", fullgraph=True)((storage := torch.arange(8.0))[2:])
+    assert storage.tolist() == [0, 1, 2, 0, 0, 5, 6, 7]
+
+
 def test_a_users_kernel_sees_through_one_argument_what_it_wrote_through_another():
     @triton.autotune([triton.Config({"STEP": 1.0})], [])
     @triton.jit
