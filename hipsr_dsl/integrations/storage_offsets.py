@@ -6,13 +6,18 @@ The compiler loses that offset in several ways, after which the kernel would be 
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import operator
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from hipsr_dsl.core.scoped import setting
 from hipsr_dsl.integrations.imports import when_imported, wrap
+
+_MUTATING_OPS = ("auto_functionalized", "triton_kernel_wrapper")
+_GRAPH_MUTATES = contextvars.ContextVar("graph_mutates", default=False)
 
 
 def preserve_storage_offsets() -> None:
@@ -28,9 +33,10 @@ def _adapt_functionalisation(module: ModuleType) -> None:
 
 @functools.cache
 def _adapt_passes(module: ModuleType) -> None:
+    wrap(module, "remove_noop_ops", _remove_idle_copies)
     for op, (is_noop, source) in module.noop_registry.items():
         if not getattr(op, "is_view", False):
-            module.noop_registry[op] = functools.partial(_copies_in_vain, is_noop), source
+            module.noop_registry[op] = functools.partial(_is_idle_copy, op, is_noop), source
 
 
 @functools.cache
@@ -48,13 +54,19 @@ def _describe_as_slice(describe: Callable[..., Any], base: Any, view: Any) -> An
     return describe(base, view) if _starts_storage(base) else None
 
 
-def _copies_in_vain(is_noop: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
-    """Inductor would replace the copy of a view by the view."""
+def _remove_idle_copies(remove: Callable[..., None], graph: Any) -> None:
+    with setting(_GRAPH_MUTATES, any(str(node.target).startswith(_MUTATING_OPS) for node in graph.nodes)):
+        remove(graph)
+
+
+def _is_idle_copy(op: Any, is_noop: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
+    """Inductor would replace the copy of a view by the view, and have a kernel update a clone's original."""
     import torch
     from torch.utils._pytree import tree_leaves
 
     tensors = (x for x in tree_leaves(args) if isinstance(x, torch.Tensor) and x.layout == torch.strided)
-    return all(map(_starts_storage, tensors)) and is_noop(*args, **kwargs)
+    matters = op is torch.ops.aten.clone.default or not all(map(_starts_storage, tensors))
+    return not (matters and _GRAPH_MUTATES.get()) and is_noop(*args, **kwargs)
 
 
 def _starts_storage(tensor: Any) -> bool:

@@ -17,8 +17,8 @@ from torch.utils._triton import has_triton_package
 from hipsr_dsl.cache.keys import compiler_identity
 from hipsr_dsl.errors import HipsrError
 from hipsr_dsl.integrations.inductor.tiles import CpuChoices
-from hipsr_dsl.integrations.storage_offsets import preserve_storage_offsets
 from hipsr_dsl.integrations.triton.switch import is_stand_in
+from hipsr_dsl.integrations.triton.user_kernels import adapt_pytorch
 
 _FUSED = "template" if hasattr(config, "benchmark_template_fusion") else "epilogue"  # PyTorch renamed it.
 _ON_EVERY_DEVICE = {
@@ -50,7 +50,7 @@ def compile_graph(
         settings |= _ON_THE_CPU | ({"layout_optimization": False} if _weights_outweigh_images(graph) else {})
     settings |= list_mode_options(mode or "default")
     settings |= {name.replace("-", "_"): value for name, value in (options or {}).items()}
-    preserve_storage_offsets()
+    adapt_pytorch()
     with _in_our_caches():
         return compile_fx(graph, example_inputs, _compile_part, config_patches=settings)
 

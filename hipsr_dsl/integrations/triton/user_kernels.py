@@ -11,6 +11,7 @@ from hipsr_dsl import language
 from hipsr_dsl.integrations.imports import when_imported, wrap
 from hipsr_dsl.integrations.storage_offsets import preserve_storage_offsets
 from hipsr_dsl.integrations.triton.inductor_copies import copy_of
+from hipsr_dsl.integrations.triton.switch import with_stand_in
 from hipsr_dsl.jit.addresses import parameters_written
 from hipsr_dsl.jit.autotune.autotuner import Autotuner
 from hipsr_dsl.jit.wrappers import KernelWrapper
@@ -22,6 +23,7 @@ def adapt_pytorch() -> None:
     when_imported("torch._higher_order_ops.triton_kernel_wrap", _adapt_tracing)
     when_imported("torch._inductor.codegen.wrapper", _adapt_copying)
     when_imported("torch._inductor.runtime.triton_heuristics", _adapt_tuning)
+    when_imported("torch._inductor.compile_worker.subproc_pool", _adapt_workers)
     preserve_storage_offsets()
 
 
@@ -39,6 +41,12 @@ def _adapt_copying(module: ModuleType) -> None:
 @functools.cache
 def _adapt_tuning(module: ModuleType) -> None:
     wrap(module.CachingAutotuner, "autotune_to_one_config", _tune)
+
+
+@functools.cache
+def _adapt_workers(module: ModuleType) -> None:
+    """PyTorch 2.16 puts its own folder first on their path, and Triton itself may be beside it."""
+    wrap(module, "python_subprocess_env", lambda environment: with_stand_in(environment()))
 
 
 def _as_code(dtype: language.dtype) -> str:

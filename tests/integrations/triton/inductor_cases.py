@@ -338,6 +338,16 @@ def test_bfloat16_transposes_scans_a_convolution_and_a_bad_index():
         compiled(x, torch.tensor([70, 3]))
 
 
+def test_a_worker_finds_the_stand_in_before_another_triton(tmp_path, monkeypatch):
+    from torch._inductor.compile_worker import subproc_pool
+
+    (tmp_path / "triton.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    command = [sys.executable, "-c", "import triton; print(triton.__version__)"]
+    shown = subprocess.check_output(command, env=subproc_pool.python_subprocess_env(), text=True)
+    assert shown.strip() == triton.__version__
+
+
 def test_a_kernel_comes_back_from_a_worker():
     _, (code,) = run_and_get_code(torch.compile(lambda x: x.cumprod(0), backend="hipsr"), torch.ones(9))
     name = re.search(r"def (triton_\w+)", code)[1]  # Older releases put its source in a string.
