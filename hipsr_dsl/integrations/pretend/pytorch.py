@@ -85,13 +85,17 @@ def _compile_for_host(inductor: Any) -> None:
 
 
 def _locate_storage(storage: Any) -> str | None:
-    return str(tensors.GPU) if vars(getattr(storage, "_untyped_storage", storage)).get("is_on_gpu") else None
+    return (
+        str(tensors.GPU)
+        if tensors.storage_marks(getattr(storage, "_untyped_storage", storage)).get("is_on_gpu")
+        else None
+    )
 
 
 def _load_storage(storage: Any, location: str) -> Any:
     if not location.startswith("cuda"):
         return None
-    vars(storage)["is_on_gpu"] = True
+    tensors.storage_marks(storage)["is_on_gpu"] = True
     return storage
 
 

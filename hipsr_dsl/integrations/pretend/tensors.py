@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import SharedCache, StorageWeakRef
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils import _device as default_device
@@ -33,6 +34,11 @@ _ANSWERS = {
 _ONLY_NAME_A_DEVICE = (torch.device, torch._C._nn._parse_to)
 _MAY_SHARE_HOST_MEMORY = (torch.as_tensor, torch.asarray)
 _CONVERSIONS = (torch.tensor, *_MAY_SHARE_HOST_MEMORY)
+_MARKED = SharedCache()  # By address, which a weak reference keeps from being reused.
+
+
+class _Marked(StorageWeakRef):
+    """Holds a storage's marks. In PyTorch 2.9, garbage collection may wipe its own attributes."""
 
 
 def names_gpu(device: Any) -> bool:
@@ -56,8 +62,15 @@ def _marks(tensor: Any) -> dict[str, bool] | None:
         holder = tensor.untyped_storage() if torch._C._has_storage(tensor) else None
         if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
             return _marks(torch._C._functorch.get_unwrapped(tensor))
-        holder = tensor if holder is None else holder
-        return vars(holder) if holder.device.type == "cpu" else None
+        if holder is None:
+            return vars(tensor) if tensor.device.type == "cpu" else None
+        return storage_marks(holder) if holder.device.type == "cpu" else None
+
+
+def storage_marks(storage: Any) -> dict[str, bool]:
+    if (held := _MARKED.get(storage._cdata)) is None:
+        held = _MARKED[storage._cdata] = _Marked(storage)
+    return vars(held)
 
 
 def settle(tensor: Any, on_gpu: bool) -> bool:

@@ -1,6 +1,7 @@
 """Written as for a machine with an MI300X. `test_pretend.py` runs it under `hipsr run --pretend gfx942`."""
 
 import concurrent.futures
+import gc
 import io
 import pickle
 import subprocess
@@ -56,6 +57,7 @@ def test_a_tensor_is_where_it_was_put():
     made += [torch.rand(2, device="cuda", generator=torch.Generator("cuda")), torch.nn.PReLU().cuda().weight]
     made += [concurrent.futures.ThreadPoolExecutor().submit(host.cuda).result()]
     torch.save(x, file := io.BytesIO())
+    gc.collect()
     made += [torch.load(io.BytesIO(file.getvalue()), map_location="cuda")]
     on_host = [host, x.cpu(), host.copy_(x), torch.ones_like(x, device="cpu"), host.pin_memory(), host * 2]
 
