@@ -21,6 +21,7 @@ def text_of(page):
 def without_numbers(text):
     """Leaves out spacing, and the numbers of values, registers and records, which shift with any change."""
     names = r"(%[a-z_]*|\b[vs]\[?|\b(?:layout|ldsbuffer|scratch))[\d_:]*\d\]?|-?\d*\(%r.*\)"
+    text = re.sub(r"# [xyz]mm.*", "", text)  # Only the linker's LLVM explains instructions.
     return "\n".join(" ".join(line.split()) for line in re.sub(names, r"\1", text).splitlines())
 
 

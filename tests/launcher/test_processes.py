@@ -14,7 +14,9 @@ from systems import needs_linux
 
 import hipsr_dsl as hipsr
 import hipsr_dsl.language as tl
+from hipsr_dsl.host.process import may_be_forked
 
+needs_fork_flag = pytest.mark.skipif(may_be_forked(), reason="/proc cannot tell whether a process was forked")
 FILL = """
 import multiprocessing, signal, threading, time
 
@@ -109,7 +111,7 @@ print(len(results), all(results), is_right(1))
     assert python(FILL + script, HIPSR_NUM_THREADS="2") == "10 True True"
 
 
-@needs_linux
+@needs_fork_flag
 def test_a_fork_launches_after_pytorch_s_threads_were_borrowed(python):
     pytest.importorskip("torch")
     script = """
@@ -125,7 +127,7 @@ print(is_right(1, torch.zeros))
     assert python(FILL + script, HIPSR_NUM_THREADS="2") == "True 0 True\nTrue"
 
 
-@needs_linux
+@needs_fork_flag
 @pytest.mark.parametrize("work", ["launch", "tune"])
 def test_a_fork_launches_after_only_pytorch_has_used_its_threads(python, work):
     pytest.importorskip("torch")

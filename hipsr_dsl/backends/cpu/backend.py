@@ -93,6 +93,8 @@ _LONGEST_SCHEDULED_BLOCK = 2_000
 _LONGEST_ALLOCATED = 60_000
 _MOST_STRENGTH_REDUCED_BLOCKS = 400  # From here on, that pass takes half the time of code generation.
 
+_EMPTY_INLINE_ASSEMBLY = re.compile(r"\t(#|//)APP\n\t\1NO_APP\n")
+
 
 def generate(program: Program, target: CpuTarget, options: Options, runner: PassRunner) -> Output:
     runner.run(TILE_PASSES, TILE_IR, program, target)
@@ -137,7 +139,7 @@ def binary(llvm_text: str, target: CpuTarget) -> bytes:
 
 def assembly(llvm_text: str, target: CpuTarget) -> str:
     write = toolchain.linkers_assembly if _has_foreign_assembly(llvm_text, target) else toolchain.assembly
-    return write(llvm_text, _machine(target, llvm_text))
+    return _EMPTY_INLINE_ASSEMBLY.sub("", write(llvm_text, _machine(target, llvm_text)))
 
 
 def _has_foreign_assembly(llvm_text: str, target: CpuTarget) -> bool:
