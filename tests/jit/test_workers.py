@@ -138,8 +138,8 @@ POOLS = {
 @pytest.mark.parametrize("library", POOLS)
 def test_a_pool_of_workers(library, python):
     pytest.importorskip(library)
-    if library == "joblib" and UNDER_WINE:
-        pytest.skip("joblib wakes its threads with empty messages, which Wine's pipes lose")
+    if library != "multiprocessing" and UNDER_WINE:
+        pytest.skip("its workers hang under Wine, with or without this package")
     main = f"\nif __name__ == '__main__':\n    import {library}{POOLS[library]}"
     assert python(SCRIPT + main) == EXPECTED
 
