@@ -22,7 +22,11 @@ from .memory import Memory, require
 MARGIN = 16  # Elements on both sides of every buffer, which must stay as they are.
 DENSE_SIZE = 1 << 22  # Of a longer buffer, only the elements that the kernel points at are compared.
 PERIOD = 65521  # Of a buffer's contents. It is prime, so an offset that wraps finds another value.
-TOO_LARGE, NEEDS_CAST = REFUSALS = "too large for the target", "refused for want of a cast"
+TOO_LARGE, NEEDS_CAST, UNMAPPED = REFUSALS = (
+    "too large for the target",
+    "refused for want of a cast",
+    "too large to map",
+)
 
 # Ways to run a kernel, none of which may change its result.
 VARIATIONS = {
@@ -150,6 +154,10 @@ def _make_sparse(file):
         )
 
 
+class _UnmappedError(Exception):
+    """QEMU cannot map a file that is larger than the machine's memory."""
+
+
 def _mapped(buffer, variations):
     """A sparse file's elements, and where the buffer starts in them. It has the same alignment every time."""
     dtype = getattr(reference, buffer.dtype)
@@ -157,7 +165,10 @@ def _mapped(buffer, variations):
     room = MARGIN + (gibibytes << 30) // dtype.itemsize
     with tempfile.TemporaryFile() as file:
         _make_sparse(file)
-        return np.asarray(np.memmap(file, dtype, "w+", shape=buffer.size + 2 * room)), room
+        try:
+            return np.asarray(np.memmap(file, dtype, "w+", shape=buffer.size + 2 * room)), room
+        except OSError as error:
+            raise _UnmappedError from error
 
 
 def actual(case, target, places):
@@ -208,6 +219,8 @@ def difference(case, target, wanted=None):
     wanted = wanted or expected(case)
     try:
         return _first_difference(actual(case, target, [places for places, _ in wanted]), wanted)
+    except _UnmappedError:
+        return UNMAPPED
     except hipsr.OutOfResources:
         return TOO_LARGE
     except hipsr.CompileError as error:
