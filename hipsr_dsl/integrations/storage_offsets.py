@@ -51,7 +51,7 @@ def _adapt_lowering(module: ModuleType) -> None:
 
 def _describe_as_slice(describe: Callable[..., Any], base: Any, view: Any) -> Any:
     """PyTorch would count a slice's start from the storage, and apply it to the base."""
-    return describe(base, view) if _starts_storage(base) else None
+    return describe(base, view) if starts_storage(base) else None
 
 
 def _remove_idle_copies(remove: Callable[..., None], graph: Any) -> None:
@@ -65,11 +65,11 @@ def _is_idle_copy(op: Any, is_noop: Callable[..., bool], *args: Any, **kwargs: A
     from torch.utils._pytree import tree_leaves
 
     tensors = (x for x in tree_leaves(args) if isinstance(x, torch.Tensor) and x.layout == torch.strided)
-    matters = op is torch.ops.aten.clone.default or not all(map(_starts_storage, tensors))
+    matters = op is torch.ops.aten.clone.default or not all(map(starts_storage, tensors))
     return not (matters and _GRAPH_MUTATES.get()) and is_noop(*args, **kwargs)
 
 
-def _starts_storage(tensor: Any) -> bool:
+def starts_storage(tensor: Any) -> bool:
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return statically_known_true(tensor.storage_offset() == 0)

@@ -9,7 +9,7 @@ from typing import Any
 
 from hipsr_dsl import language
 from hipsr_dsl.integrations.imports import when_imported, wrap
-from hipsr_dsl.integrations.storage_offsets import preserve_storage_offsets
+from hipsr_dsl.integrations.storage_offsets import preserve_storage_offsets, starts_storage
 from hipsr_dsl.integrations.triton.inductor_copies import copy_of
 from hipsr_dsl.integrations.triton.switch import with_stand_in
 from hipsr_dsl.jit.addresses import parameters_written
@@ -77,19 +77,23 @@ def _trace_launch(
         from torch._dynamo.variables.base import VariableTracker
 
         defaults = {name: VariableTracker.build(dynamo, value) for name, value in defaults.items()}
-    if _shares_memory([*args, *kwargs.values()], dynamo):
+    if _needs_our_op([*args, *kwargs.values()], dynamo):
         return _trace_as_our_op(launch, args, kwargs, dynamo)
     return trace(tracer, launch, args, kwargs | defaults, dynamo)
 
 
-def _shares_memory(arguments: Sequence[Any], dynamo: Any) -> bool:
+def _needs_our_op(arguments: Sequence[Any], dynamo: Any) -> bool:
+    """If tensors share memory. Older releases also lose track of a view's offset between launches."""
     import torch
 
     from hipsr_dsl.integrations.torch.aliases import find_aliases
 
     if dynamo:
-        tensors = (each for each in arguments if isinstance(each, torch._dynamo.variables.TensorVariable))
-        arguments = [each.as_proxy().node.meta["example_value"] for each in tensors]
+        traced = (each for each in arguments if isinstance(each, torch._dynamo.variables.TensorVariable))
+        arguments = [each.as_proxy().node.meta["example_value"] for each in traced]
+    tensors = (each for each in arguments if isinstance(each, torch.Tensor))
+    if torch.__version__ < "2.13" and not all(map(starts_storage, tensors)):
+        return True
     return bool(find_aliases(arguments, outs=range(len(arguments))))  # Any may turn out to be written.
 
 

@@ -157,6 +157,7 @@ def test_a_kernel_updates_rows_of_an_input_that_is_itself_a_slice(decorator, sta
 
     def model(x):
         negate[(1,)](x[1:, 2:])
+        negate[(1,)](x[3:5])
         negate[(1,)]((y := x.clone())[2:])
         return y
 
