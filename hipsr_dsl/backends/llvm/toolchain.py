@@ -25,6 +25,7 @@ _SHARED_OPTIONS = {
     "disable-cgp": False,
     "disable-lsr": False,
     "grow-region-complexity-budget": 10_000,
+    "global-isel": False,  # But for this. On Arm it takes minutes over some unoptimised code.
 }
 
 _contexts: list[tuple[llvm.ContextRef, list[weakref.ref[llvm.ModuleRef]]]] = []
