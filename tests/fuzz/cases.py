@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import functools
 import math
 import os
@@ -168,7 +169,9 @@ def _mapped(buffer, variations):
         try:
             return np.asarray(np.memmap(file, dtype, "w+", shape=buffer.size + 2 * room)), room
         except OSError as error:
-            raise _UnmappedError from error
+            if error.errno == errno.ENOMEM:
+                raise _UnmappedError from error
+            raise
 
 
 def actual(case, target, places):
