@@ -64,9 +64,11 @@ def _is_idle_copy(op: Any, is_noop: Callable[..., bool], *args: Any, **kwargs: A
     import torch
     from torch.utils._pytree import tree_leaves
 
-    tensors = (x for x in tree_leaves(args) if isinstance(x, torch.Tensor) and x.layout == torch.strided)
-    matters = op is torch.ops.aten.clone.default or not all(map(starts_storage, tensors))
-    return not (matters and _GRAPH_MUTATES.get()) and is_noop(*args, **kwargs)
+    if _GRAPH_MUTATES.get():
+        tensors = (x for x in tree_leaves(args) if isinstance(x, torch.Tensor) and x.layout == torch.strided)
+        if op is torch.ops.aten.clone.default or not all(map(starts_storage, tensors)):
+            return False
+    return is_noop(*args, **kwargs)
 
 
 def starts_storage(tensor: Any) -> bool:
