@@ -18,14 +18,14 @@ from hipsr_dsl.host.cpu import ARM_FEATURES
 from hipsr_dsl.host.platforms import TRIPLES
 from hipsr_dsl.ir import mlir
 
-# As LLVM has them.
+# LLVM's defaults, except the last.
 _SHARED_OPTIONS = {
     "enable-misched": True,
     "misched-fusion": True,
     "disable-cgp": False,
     "disable-lsr": False,
     "grow-region-complexity-budget": 10_000,
-    "global-isel": False,  # But for this. On Arm it takes minutes over some unoptimised code.
+    "global-isel": False,  # Unoptimised Arm code would get it, and it stalls on some of the simulator's.
 }
 
 _contexts: list[tuple[llvm.ContextRef, list[weakref.ref[llvm.ModuleRef]]]] = []

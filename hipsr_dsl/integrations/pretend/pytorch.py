@@ -85,11 +85,8 @@ def _compile_for_host(inductor: Any) -> None:
 
 
 def _locate_storage(storage: Any) -> str | None:
-    return (
-        str(tensors.GPU)
-        if tensors.storage_marks(getattr(storage, "_untyped_storage", storage)).get("is_on_gpu")
-        else None
-    )
+    marks = tensors.storage_marks(getattr(storage, "_untyped_storage", storage))
+    return str(tensors.GPU) if marks.get("is_on_gpu") else None
 
 
 def _load_storage(storage: Any, location: str) -> Any:
