@@ -22,6 +22,7 @@ from hipsr_dsl.cli.text import print_message
 from hipsr_dsl.core.signature import Options
 from hipsr_dsl.core.targets import find_target
 from hipsr_dsl.errors import HipsrError
+from hipsr_dsl.host import process
 from hipsr_dsl.jit.compilation import assembly_of, options_in, stages_of, toolchain_key
 
 Arguments = argparse.Namespace
@@ -180,7 +181,7 @@ def _diff(store: Store, arguments: Arguments) -> None:
 
 def _verify(store: Store, arguments: Arguments) -> int:
     """check every file's checksum; exit 1 if any is damaged"""
-    files, damaged = [file for file in store.files() if not file.is_partial], {}
+    files, damaged, held = [file for file in store.files() if not file.is_partial], {}, []
     for file in files:
         try:
             store.read(file.kind, file.id)
@@ -189,18 +190,24 @@ def _verify(store: Store, arguments: Arguments) -> int:
         except FileNotFoundError:
             pass  # Another process has evicted it.
         except OSError as error:
-            damaged[file] = f"cannot be read: {error.strerror}"
+            if process.is_held_open(error):
+                held.append(file)
+            else:
+                damaged[file] = f"cannot be read: {error.strerror}"
+    for file in held:
+        print_message(f"{file.path} is held by another process, and was not checked")
+    checked = len(files) - len(held)
     removed = [file for file in damaged if arguments.repair and container.remove(file.path)]
     if arguments.json:
         listed = [
             {"id": file.id, "path": str(file.path), "problem": problem, "removed": file in removed}
             for file, problem in damaged.items()
         ]
-        print_json({"checked": len(files), "damaged": listed})
+        print_json({"checked": checked, "damaged": listed})
     else:
         for file, problem in damaged.items():
             print_message(f"{file.path} {problem}{' (removed)' * (file in removed)}", sys.stdout)
-        print(f"Checked {counted(len(files), 'file')}: {len(damaged) or 'none'} damaged.")
+        print(f"Checked {counted(checked, 'file')}: {len(damaged) or 'none'} damaged.")
     return int(len(damaged) > len(removed))
 
 

@@ -48,8 +48,9 @@ def replace(source: Path, destination: Path) -> None:
 
 
 def is_held_open(error: OSError) -> bool:
-    """Whether that is why `replace` failed."""
-    return SYSTEM == "windows" and isinstance(error, PermissionError) and error.filename2 is not None
+    """Whether that is why `replace` or `open` failed. Windows reports it as a denial of access."""
+    is_denied = SYSTEM == "windows" and isinstance(error, PermissionError)
+    return is_denied and (error.filename2 is not None or os.path.isfile(error.filename or ""))
 
 
 def input_file() -> bytes:

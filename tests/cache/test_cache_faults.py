@@ -86,6 +86,21 @@ def test_an_entry_that_another_process_holds_open_harms_nothing(cache_directory,
     assert len(launch()) <= 1 and launch() == []
 
 
+@pytest.mark.skipif(sys.platform != "win32", reason="only Windows can keep readers out of an open file")
+def test_an_entry_that_is_held_exclusively_is_not_called_damaged(cache_directory, command):
+    import _winapi
+
+    launch()
+    path = next(cache_directory.glob("*.kernel"))
+    handle = _winapi.CreateFile(str(path), _winapi.GENERIC_READ, 0, 0, _winapi.OPEN_EXISTING, 0, 0)
+    try:
+        assert launch() == []
+        report = command("cache", "verify", "--repair")
+    finally:
+        _winapi.CloseHandle(handle)
+    assert "Checked 0 files: none damaged" in report and "1 file: none" in command("cache", "verify")
+
+
 def test_an_entry_under_another_s_name_is_not_used(cache_directory):
     launch(1), launch(2)
     shutil.copy(*cache_directory.glob("*.kernel"))
