@@ -1,5 +1,5 @@
 import pytest
-from systems import UNDER_WINE
+from systems import UNDER_QEMU, UNDER_WINE
 
 from fuzz import reference
 from fuzz.cases import NEEDS_CAST, VARIATIONS, Buffer, Case, Count, View, difference, expected
@@ -27,8 +27,8 @@ def handover(signal="tl.atomic_xchg(flag, 1)", poll="tl.atomic_add(flag, 0)"):
 def test_random_kernels_agree_with_numpy(target, seed):
     case, wanted = generate(f"{target} {seed}")
     largest = max(each.size * getattr(reference, each.dtype).itemsize for each in case.buffers)
-    if UNDER_WINE and largest > 16 << 30:
-        pytest.skip("Wine cannot map a file that is larger than the machine's memory")
+    if (UNDER_WINE or UNDER_QEMU) and largest > 16 << 30:
+        pytest.skip("the emulator cannot map a file that is larger than the machine's memory")
 
     for each in (case._replace(variations=()), case):
         assert difference(each, target, wanted) in ("", NEEDS_CAST), str(each)
