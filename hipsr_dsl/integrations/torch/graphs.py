@@ -21,6 +21,7 @@ from torch._dynamo.comptime import comptime
 
 from hipsr_dsl.cache import keys
 from hipsr_dsl.errors import CompileError, HipsrError
+from hipsr_dsl.integrations.imports import when_imported, wrap
 from hipsr_dsl.integrations.storage_offsets import preserve_storage_offsets
 from hipsr_dsl.integrations.torch.aliases import byte_offset, find_aliases, rejoined
 from hipsr_dsl.integrations.torch.cuda import vendor
@@ -383,6 +384,12 @@ def _launch_op(name: str, ins: list[torch.Tensor], outs: list[torch.Tensor], siz
         )
 
 
+def _save_if_portable(save: Callable[..., None], key: str, entry: Any, *args: Any, **kwargs: Any) -> None:
+    """A process that found the entry would not trace the body of a `triton_op`, and so lack its sites."""
+    if _THIS_PROCESS not in f"{entry.aot_forward_graph_str} {entry.aot_backward_graph_str}":
+        save(key, entry, *args, **kwargs)
+
+
 _library = torch.library.Library("hipsr", "FRAGMENT")
 _library.define(
     "launch(str site, Tensor[] ins, Tensor(a!)[] outs, SymInt[] sizes) -> ()",
@@ -392,3 +399,7 @@ _library.impl("launch", _launch_op, "CompositeExplicitAutograd")
 _library.impl("launch", torch.library.fallthrough_kernel, "Autograd")  # As outside a graph, it sees nothing.
 torch.library.register_fake("hipsr::launch", lambda *_: None, lib=_library)
 preserve_storage_offsets()
+when_imported(
+    "torch._functorch._aot_autograd.autograd_cache",
+    lambda module: wrap(module.AOTAutogradCache, "save", _save_if_portable),
+)

@@ -27,6 +27,36 @@ def test_inductors_kernels_run_with_no_cpp_compiler(python, tmp_path):
     python(None, *command, HERE / "inductor_cases.py", CXX=str(tmp_path / "absent"), **inductor)
 
 
+@pytest.mark.parametrize("shares", ["forward", "backward"])
+def test_a_triton_op_that_becomes_our_op_runs_in_a_second_process(python, tmp_path, shares):
+    script = """
+    hipsr.use_as_triton()
+    import torch, triton
+    from hipsr_dsl.integrations.inductor.backend import compile_graph
+
+    @triton.jit
+    def accumulate(source, destination):
+        for i in range(3):
+            tl.store(destination + i, tl.load(source + i) + tl.load(destination + i))
+
+    @torch.library.triton_op("cases::sums", mutates_args=())
+    def sums(x: torch.Tensor, shares: bool) -> torch.Tensor:
+        if not shares:
+            return x.cumsum(0)
+        torch.library.wrap_triton(accumulate)[(1,)]((y := x.clone())[:-1], y[1:])
+        return y
+
+    shares = sys.argv[1] == "forward"
+    sums.register_autograd(lambda context, dy: (sums(dy.flip(0), not shares).flip(0), None))
+    x = torch.ones(4, requires_grad=True)
+    (y := torch.compile(sums, backend=compile_graph, fullgraph=True)(x, shares)).sum().backward()
+    print(y.tolist(), x.grad.tolist())
+    """
+    inductor = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    for _ in range(2):
+        assert python(script, shares, **inductor) == "[1.0, 2.0, 3.0, 4.0] [4.0, 3.0, 2.0, 1.0]"
+
+
 @needs_linux
 @pytest.mark.parametrize(("vendor", "target"), [("amd", "hip gfx942 64"), ("nvidia", "cuda 90 32")])
 def test_inductor_launches_on_a_gpu(python, tmp_path, request, vendor, target):
