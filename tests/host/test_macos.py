@@ -11,9 +11,11 @@ import hipsr_dsl as hipsr
 import hipsr_dsl.language as tl
 from hipsr_dsl.backends.llvm import toolchain
 from hipsr_dsl.core.targets import find_target, host_cpu
+from hipsr_dsl.host import fibers
 from hipsr_dsl.host.elf import SharedObject
 from hipsr_dsl.launcher.codegen import build_launcher
 from hipsr_dsl.runtime import framework
+from hipsr_dsl.simulator.codegen import build
 
 MACOS = find_target("aarch64-macos")
 PAGE = 16 << 10
@@ -21,7 +23,7 @@ PAGE = 16 << 10
 # arguments, which are the two cases in which Apple passes them differently.
 LIBSYSTEM = set(
     """
-    bzero clock_gettime fmod fmodf free malloc memcpy memmove memset sched_yield
+    bzero clock_gettime exp2f fmod fmodf free log2f malloc memcpy memmove memset sched_yield
     os_sync_wait_on_address os_sync_wait_on_address_with_timeout os_sync_wake_by_address_any
     pthread_attr_destroy pthread_attr_init pthread_attr_setstacksize pthread_create pthread_getspecific
     pthread_join pthread_key_create pthread_self pthread_setspecific
@@ -70,10 +72,30 @@ def test_no_page_is_both_written_and_executed(built):
     assert {place // PAGE for place, _, _ in shared.relocations} <= pages[False]
 
 
+def imports_of(binary):
+    return {name for name, address in SharedObject(binary).symbols if address is None}
+
+
 def test_every_import_is_python_s_or_public(built):
-    imports = {name for name, address in SharedObject(built[0]).symbols if address is None}
+    imports = imports_of(built[0])
     pythons = {name for name in imports if name.startswith("Py") and hasattr(ctypes.pythonapi, name)}
     assert imports & LIBSYSTEM and imports - pythons <= LIBSYSTEM
+
+
+@pytest.mark.parametrize("gpu", ["gfx942", "sm_90"])
+def test_every_import_of_a_simulation_is_public(gpu, monkeypatch):
+    @hipsr.kernel
+    def mixed(x, y):
+        i = tl.arange(0, 64)
+        v = tl.load(x + i)
+        tl.store(y + i, tl.exp2(v) + tl.log2(v) + tl.sin(v) + tl.sqrt(v) + v % tl.sum(v))
+
+    # LLVM assembles only for the machine that it runs on, so the switch of stacks stays an import.
+    monkeypatch.setattr(fibers.Switch, "module_assembly", [])
+    monkeypatch.setattr(build, "_core", build._core.__wrapped__)
+    compiled = mixed.compile(np.zeros(64, np.float32), np.zeros(64, np.float16), target=gpu)
+    imports = imports_of(build.build_simulation(compiled._artifact, MACOS).binary) - {fibers.SWITCH}
+    assert imports and imports <= LIBSYSTEM
 
 
 def test_x18_is_never_used_and_x29_holds_only_frames(built):
