@@ -28,7 +28,7 @@ _TENSORS_ARE_POINTERS = "A tensor arrives as a pointer to its start. Pass its si
 _ADVICE = {
     ast.Lambda: ("a lambda", "Define a @hipsr.kernel function outside the kernel."),
     ast.FunctionDef: ("a nested function", "Define it outside the kernel, with @hipsr.kernel."),
-    ast.NamedExpr: ("`:=`", "Assign in a statement of its own."),
+    ast.NamedExpr: ("a `:=` that may be skipped or repeated", "Assign in a statement of its own."),
     ast.Try: ("`try`", "Test for the failure with `if`."),
     ast.Raise: ("`raise`", "Use tl.static_assert or tl.device_assert."),
     ast.Import: ("`import`", "Import outside the kernel."),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 Names = frozenset[str]
 
@@ -18,12 +18,30 @@ def _name_nodes(node: ast.AST) -> list[ast.Name]:
     return [each for each in ast.walk(node) if isinstance(each, ast.Name)]
 
 
+def _evaluated_once(node: ast.AST) -> Iterator[ast.AST]:
+    """The parts of an expression that Python neither skips nor repeats."""
+    yield node
+    parts: Iterable[ast.AST]
+    match node:
+        case ast.BoolOp(_, [first, *_]) | ast.IfExp(first):
+            parts = [first]
+        case ast.Compare(left, _, [right, *_]):
+            parts = [left, right]
+        case ast.ListComp() | ast.GeneratorExp():
+            parts = []
+        case _:
+            parts = ast.iter_child_nodes(node)
+    for part in parts:
+        yield from _evaluated_once(part)
+
+
 class Liveness:
     """For each statement, the names that it may assign and those that may be read after it."""
 
     def __init__(self, definition: ast.FunctionDef) -> None:
         self.after: dict[ast.stmt, Names] = {}
         self.at_head: dict[ast.stmt, Names] = {}  # Of a loop: read by a later iteration, or after the last.
+        self.named: set[ast.NamedExpr] = set()  # Each `:=` that runs just once when its statement does.
         self._assigned: dict[ast.stmt, Names] = {}
         self._before_block(definition.body, frozenset(), frozenset())
 
@@ -42,7 +60,7 @@ class Liveness:
             case ast.If(test, body, orelse):
                 sides = [self._before_block(side, live, at_exit) for side in (body, orelse)]
                 self._assigned[statement] = self.assigned(body + orelse)
-                return _names(test, ast.Load).union(*sides)
+                return self._before_expression(statement, test, sides[0] | sides[1])
             case ast.For() | ast.While():
                 return self._before_loop(statement, live)
             case ast.Break() | ast.Continue():
@@ -57,7 +75,23 @@ class Liveness:
         elif isinstance(statement, ast.AugAssign):
             self._note_item_assignment(statement, statement.target)
             read |= bound
+        if (
+            value := statement.test
+            if isinstance(statement, ast.Assert)
+            else getattr(statement, "value", None)
+        ):
+            live = self._before_expression(statement, value, live)
         return read if isinstance(statement, ast.Return) else read | live
+
+    def _before_expression(self, statement: ast.stmt, expression: ast.expr, live: Names) -> Names:
+        """For the one that `statement` starts by evaluating."""
+        if _names(expression, ast.Store):
+            named = {each for each in _evaluated_once(expression) if isinstance(each, ast.NamedExpr)}
+            bound = {each.target.id for each in named}
+            self.named |= named
+            self._assigned[statement] |= bound
+            live -= bound
+        return live | _names(expression, ast.Load)
 
     def _note_item_assignment(self, statement: ast.stmt, target: ast.expr) -> None:
         """`t[i] = x` gives `t` a new tuple."""
@@ -68,11 +102,10 @@ class Liveness:
 
     def _before_loop(self, loop: ast.For | ast.While, live: Names) -> Names:
         index = _names(loop.target, ast.Store) if isinstance(loop, ast.For) else frozenset()
-        read = _names(loop.iter if isinstance(loop, ast.For) else loop.test, ast.Load)
-        head = live | read if isinstance(loop, ast.While) else live
+        head = live | _names(loop.test, ast.Load) if isinstance(loop, ast.While) else live
         # What an iteration reads before assigning does not depend on what is live after it.
         head |= self.at_head.get(loop) or self._before_block(loop.body, head, head) - index
         self.at_head[loop] = head
         self._before_block(loop.body, head, head)
         self._assigned[loop] = self.assigned(loop.body) | index
-        return head | read
+        return self._before_expression(loop, loop.iter, head) if isinstance(loop, ast.For) else head

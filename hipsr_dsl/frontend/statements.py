@@ -94,6 +94,12 @@ class StatementCompiler(Evaluator):
         for target in node.targets:
             self.bind(target, value)
 
+    def _evaluate_NamedExpr(self, node: ast.NamedExpr) -> Any:
+        if node not in self.liveness.named:
+            raise unsupported(node)
+        self.bind(node.target, value := _to_run_time(self.evaluate(node.value)))
+        return value
+
     def _run_AnnAssign(self, node: ast.AnnAssign) -> None:
         if node.value is not None:
             value = self.evaluate(node.value)

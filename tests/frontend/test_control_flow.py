@@ -135,8 +135,25 @@ def branches(a, b, c):
     return ((a * 10 + label) * 10 + i) * 100 + c
 
 
+@hipsr.kernel
+def named_expressions(a, b, c):
+    seen, last = 0, -1
+    for i in range(count := a + 1):
+        if (last := last + i) > b and c:
+            continue
+        if i == c:
+            for _ in range(seen := seen + 2):
+                b += (b := 1) + b
+        elif (c := c + 1) > 3:
+            break
+    if b > 2:
+        assert (count := count * 2) > 0  # noqa: RUF018
+    return ((a := a + count) + a) * 10000 + last * 1000 + seen * 100 + b * 10 + c
+
+
 @pytest.mark.parametrize(
-    "function", [break_and_continue, return_from_loops, exits_from_unrolled_loops, branches]
+    "function",
+    [break_and_continue, return_from_loops, exits_from_unrolled_loops, branches, named_expressions],
 )
 def test_control_flow_agrees_with_python(target, function):
     cases = list(itertools.product([0, 1, 2, 4], repeat=3))
