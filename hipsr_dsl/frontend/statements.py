@@ -184,10 +184,12 @@ class StatementCompiler(Evaluator):
             kept = {flag: after[flag] for flag in sorted(EXITS)}
             if after[RETURNED] is True:
                 return kept
-            is_leaving = after[SKIPPING] is True
-            return kept | {
-                name: after.get(name, DEAD if is_leaving else _one_sided(name, line)) for name in merged
-            }
+            for name in merged:
+                if after[SKIPPING] is not True and name in live:
+                    kept[name] = after.get(name, _one_sided(name, line))
+                elif after[SKIPPING] is not False and name in live_at_exit:
+                    kept[name] = after.get(name, DEAD)
+            return kept
 
         conflict = functools.partial(conflict_error, line)
         results = control.branch(condition, lambda: path(if_true), lambda: path(if_false), conflict)

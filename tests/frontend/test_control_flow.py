@@ -151,9 +151,34 @@ def named_expressions(a, b, c):
     return ((a := a + count) + a) * 10000 + last * 1000 + seen * 100 + b * 10 + c
 
 
+@hipsr.kernel
+def read_on_one_way_out(a, b, c):
+    """`last` is read only after the `break`, and `step` only without it. Elsewhere they may be anything."""
+    last = 7
+    for i in range(a):
+        if i > 1:
+            step = 2
+            if b == 1:
+                step = None
+                break
+        else:
+            step = 3
+            for last in range(b):
+                c += last
+        if i > 0:
+            if c == 2:
+                return -1
+            last = 0
+        last = c + step
+    return last * 100 + c
+
+
 @pytest.mark.parametrize(
     "function",
-    [break_and_continue, return_from_loops, exits_from_unrolled_loops, branches, named_expressions],
+    [
+        *(break_and_continue, return_from_loops, exits_from_unrolled_loops),
+        *(branches, named_expressions, read_on_one_way_out),
+    ],
 )
 def test_control_flow_agrees_with_python(target, function):
     cases = list(itertools.product([0, 1, 2, 4], repeat=3))
