@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from runtime import scenarios, stand_in
-from systems import needs_linux
+from systems import UNDER_QEMU, needs_linux
 
 pytestmark = needs_linux
 TESTS = Path(__file__).parents[1]
@@ -44,6 +44,8 @@ def test_scenario(number, server_for, tmp_path):
         pytest.importorskip("torch")
     if vendor == "nvidia":
         pytest.importorskip("cuda.bindings")
+        if UNDER_QEMU and "comes_into_use" in run.__name__:
+            pytest.skip("/proc/self/status counts QEMU's own libraries, not the program's")
     server = server_for(vendor, "torch") if uses_pytorch else server_for(vendor)
     print(number, tmp_path, file=server.stdin, flush=True)
     if status := int(server.stdout.readline()):
