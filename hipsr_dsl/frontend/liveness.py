@@ -35,6 +35,26 @@ def _evaluated_once(node: ast.AST) -> Iterator[ast.AST]:
         yield from _evaluated_once(part)
 
 
+def _replaced(target: ast.expr) -> Names:
+    """The variables whose old values an assignment to `target` discards."""
+    match target:
+        case ast.Tuple(parts) | ast.List(parts):
+            return frozenset().union(*map(_replaced, parts))
+        case ast.Starred(part):
+            return _replaced(part)
+    return frozenset([target.id] if isinstance(target, ast.Name) else [])
+
+
+def _changed(target: ast.expr) -> Names:
+    """Those and the owners of items, as `t[i] = x` gives `t` a new tuple."""
+    match target:
+        case ast.Tuple(parts) | ast.List(parts):
+            return frozenset().union(*map(_changed, parts))
+        case ast.Starred(part) | ast.Subscript(part):
+            return _changed(part)
+    return _replaced(target)
+
+
 class Liveness:
     """For each statement, the names that it may assign and those that may be read after it."""
 
@@ -70,10 +90,10 @@ class Liveness:
         if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
             targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
             for target in targets:
-                self._note_item_assignment(statement, target)
-                live -= _names(target, ast.Store)
+                self._assigned[statement] |= _changed(target)
+                live -= _replaced(target)
         elif isinstance(statement, ast.AugAssign):
-            self._note_item_assignment(statement, statement.target)
+            self._assigned[statement] |= _changed(statement.target)
             read |= bound
         if (
             value := statement.test
@@ -93,19 +113,12 @@ class Liveness:
             live -= bound
         return live | _names(expression, ast.Load)
 
-    def _note_item_assignment(self, statement: ast.stmt, target: ast.expr) -> None:
-        """`t[i] = x` gives `t` a new tuple."""
-        while isinstance(target, ast.Subscript):
-            target = target.value
-        if isinstance(target, ast.Name):
-            self._assigned[statement] |= {target.id}
-
     def _before_loop(self, loop: ast.For | ast.While, live: Names) -> Names:
-        index = _names(loop.target, ast.Store) if isinstance(loop, ast.For) else frozenset()
-        head = live | _names(loop.test, ast.Load) if isinstance(loop, ast.While) else live
+        target = loop.target if isinstance(loop, ast.For) else ast.Tuple([], ast.Store())
+        head = live | _names(loop.test if isinstance(loop, ast.While) else target, ast.Load)
         # What an iteration reads before assigning does not depend on what is live after it.
-        head |= self.at_head.get(loop) or self._before_block(loop.body, head, head) - index
+        head |= self.at_head.get(loop) or self._before_block(loop.body, head, head) - _replaced(target)
         self.at_head[loop] = head
         self._before_block(loop.body, head, head)
-        self._assigned[loop] = self.assigned(loop.body) | index
+        self._assigned[loop] = self.assigned(loop.body) | _changed(target)
         return self._before_expression(loop, loop.iter, head) if isinstance(loop, ast.For) else head

@@ -173,11 +173,28 @@ def read_on_one_way_out(a, b, c):
     return last * 100 + c
 
 
+@hipsr.kernel
+def items_as_targets(a, b, c):
+    swapped, nested, counted, k = [a, b], [[a, b], c], [a, b], 0
+    if c > 1:
+        swapped[0], swapped[1] = swapped[1], swapped[0]
+    for _ in range(c):
+        (nested[0][1], _), *_ = (nested[0][1] + 2, 0), 1
+    for counted[1] in range(c):
+        pass
+    for i in range(3):
+        counted[max(k - 1 for k in (0, 1))] = i
+        b += k
+        k = a + i
+    return swapped[0] * 10000 + nested[0][1] * 1000 + counted[1] * 100 + b
+
+
 @pytest.mark.parametrize(
     "function",
     [
         *(break_and_continue, return_from_loops, exits_from_unrolled_loops),
         *(branches, named_expressions, read_on_one_way_out),
+        items_as_targets,
     ],
 )
 def test_control_flow_agrees_with_python(target, function):
