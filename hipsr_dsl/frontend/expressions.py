@@ -82,16 +82,43 @@ class Evaluator(Scope):
             case ast.Tuple(targets) | ast.List(targets):
                 for each, item in zip(targets, _unpack(value, targets), strict=True):
                     self.bind(each.value if isinstance(each, ast.Starred) else each, item)
-            case ast.Subscript(owner, index) if type(items := self.evaluate(owner)) is tuple:
-                changed = list(items)
-                changed[self._tuple_index(owner, items, self.evaluate(index))] = value
-                self.bind(owner, tuple(changed))
+            case ast.Subscript():
+                _, replace = self.locate(target)
+                replace(value)
             case _:
-                self.go_to(target)
+                raise self._not_assignable(target)
+
+    def locate(self, target: ast.expr) -> tuple[Any, Callable[[Any], None]]:
+        """A target's value, and a function that replaces it without evaluating its indices again."""
+        if not isinstance(target, ast.Subscript):
+            return self.evaluate(target), functools.partial(self.bind, target)
+        root = target.value
+        while isinstance(root, ast.Subscript):
+            root = root.value
+        items, replace_items = self.locate(target.value)
+        if type(items) is not tuple or not isinstance(root, ast.Name):
+            raise self._not_assignable(target)
+        whole = self.variables.get(root.id)
+        index = self._tuple_index(target.value, items, self.evaluate(target.slice))
+
+        def replace(value: Any) -> None:
+            if self.variables.get(root.id) is not whole:
                 raise CompileError(
-                    "only variables and the items of tuples can be assigned to",
-                    "Write to memory with tl.store(pointer + offsets, value). Change a tile with tl.where.",
+                    f"`:=` replaces `{root.id}` while one of its items is being assigned",
+                    "Assign in a statement of its own.",
                 )
+            changed = list(items)
+            changed[index] = value
+            replace_items(tuple(changed))
+
+        return from_host(items[index]), replace
+
+    def _not_assignable(self, target: ast.expr) -> CompileError:
+        self.go_to(target)
+        return CompileError(
+            "only variables and the items of tuples can be assigned to",
+            "Write to memory with tl.store(pointer + offsets, value). Change a tile with tl.where.",
+        )
 
     def unrolled(self, iterable: Any) -> Any:
         """The items of a compile-time loop."""

@@ -91,10 +91,11 @@ class Liveness:
             targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
             for target in targets:
                 self._assigned[statement] |= _changed(target)
-                live -= _replaced(target)
+                live = self._before_expression(statement, target, live - _replaced(target))
         elif isinstance(statement, ast.AugAssign):
             self._assigned[statement] |= _changed(statement.target)
-            read |= bound
+            live = self._before_expression(statement, statement.target, live)
+            read |= _replaced(statement.target)
         if (
             value := statement.test
             if isinstance(statement, ast.Assert)
@@ -104,7 +105,7 @@ class Liveness:
         return read if isinstance(statement, ast.Return) else read | live
 
     def _before_expression(self, statement: ast.stmt, expression: ast.expr, live: Names) -> Names:
-        """For the one that `statement` starts by evaluating."""
+        """For one that `statement` evaluates once."""
         if _names(expression, ast.Store):
             named = {each for each in _evaluated_once(expression) if isinstance(each, ast.NamedExpr)}
             bound = {each.target.id for each in named}

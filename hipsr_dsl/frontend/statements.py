@@ -113,8 +113,8 @@ class StatementCompiler(Evaluator):
             return False
 
     def _run_AugAssign(self, node: ast.AugAssign) -> None:
-        value = operators.apply(node.op, self.evaluate(node.target), self.evaluate(node.value))
-        self.bind(node.target, _to_run_time(value))
+        old, replace = self.locate(node.target)
+        replace(_to_run_time(operators.apply(node.op, old, self.evaluate(node.value))))
 
     def _run_Assert(self, node: ast.Assert) -> None:
         condition, message = self.evaluate(node.test), self.evaluate(node.msg) if node.msg else ""

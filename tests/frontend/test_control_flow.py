@@ -189,12 +189,23 @@ def items_as_targets(a, b, c):
     return swapped[0] * 10000 + nested[0][1] * 1000 + counted[1] * 100 + b
 
 
+@hipsr.kernel
+def indices_of_targets(a, b, c):
+    items, i, j = [[a, b], [c, 1]], 0, 0
+    items[i][j] += (i := 1) + (j := 1)
+    items[(i := i - 1)][j] *= 2
+    if a > 1:
+        items[(j := j - 1)][1] = c
+    return (((items[0][0] * 10 + items[0][1]) * 10 + items[1][0]) * 10 + items[1][1]) * 100 + i * 10 + j
+
+
 @pytest.mark.parametrize(
     "function",
     [
         *(break_and_continue, return_from_loops, exits_from_unrolled_loops),
         *(branches, named_expressions, read_on_one_way_out),
         items_as_targets,
+        indices_of_targets,
     ],
 )
 def test_control_flow_agrees_with_python(target, function):
@@ -239,6 +250,23 @@ def test_tiles_and_tuples_pass_through_branches_and_loops(target):
 
     x = f32([1, 2, 3])
     check(flow, [x, i32(3)], [x * 4, i32(6), x + 3, x * 0])
+
+
+def test_the_index_of_a_target_is_evaluated_once(target):
+    @hipsr.kernel
+    def counted(calls):
+        tl.atomic_add(calls, 1)
+        return 0
+
+    @hipsr.kernel
+    def assign(calls):
+        items = [[1]]
+        items[counted(calls)][counted(calls + 1)] = 2
+        items[counted(calls + 2)][counted(calls + 3)] += 2
+
+    assign[(1,)](calls := np.zeros(4, np.int32))
+
+    assert calls.tolist() == [1, 1, 1, 1]
 
 
 def test_only_the_taken_side_of_a_static_branch_is_compiled(target):

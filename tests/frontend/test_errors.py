@@ -94,6 +94,7 @@ MISTAKES = [
     ("(n := 1) if n > 0 else 2 #!", "skipped or repeated", "statement of its own"),
     ("[n := k for k in (1, 2)] #!", "skipped or repeated", "statement of its own"),
     ("while (n := n - 1) > 0: #!\n    pass", "skipped or repeated", "statement of its own"),
+    ("items = [1]\nitems[0] += (items := [2])[0] #!", "`:=` replaces `items`", "statement of its own"),
     ("f = lambda v: v #!", "lambda", "@hipsr.kernel"),
     ("raise ValueError #!", "`raise`", "tl.static_assert"),
     ("return t #!", "cannot return a value", "tl.store"),
