@@ -61,6 +61,7 @@ class Liveness:
     def __init__(self, definition: ast.FunctionDef) -> None:
         self.after: dict[ast.stmt, Names] = {}
         self.at_head: dict[ast.stmt, Names] = {}  # Of a loop: read by a later iteration, or after the last.
+        self.in_iteration: dict[ast.stmt, Names] = {}  # Of a loop: what one iteration may assign.
         self.named: set[ast.NamedExpr] = set()  # Each `:=` that runs just once when its statement does.
         self._assigned: dict[ast.stmt, Names] = {}
         self._before_block(definition.body, frozenset(), frozenset())
@@ -121,5 +122,5 @@ class Liveness:
         head |= self.at_head.get(loop) or self._before_block(loop.body, head, head) - _replaced(target)
         self.at_head[loop] = head
         self._before_block(loop.body, head, head)
-        self._assigned[loop] = self.assigned(loop.body) | _changed(target)
+        self._assigned[loop] = self.in_iteration[loop] = self.assigned(loop.body) | _changed(target)
         return self._before_expression(loop, loop.iter, head) if isinstance(loop, ast.For) else head

@@ -120,7 +120,7 @@ class FunctionCompiler(StatementCompiler):
         self, node: ast.For | ast.While, build: Callable[[Variables], Variables], *hidden: str
     ) -> None:
         """Build a run-time loop around the variables that it changes and that are read again."""
-        before, assigned = self.variables, self.liveness.assigned([node])
+        before, assigned = self.variables, self.liveness.in_iteration[node]
         names = [name for name in sorted(assigned & self.liveness.at_head[node]) if name in before]
         initial = {name: before[name] for name in (*hidden, *names) if not isinstance(before[name], Unusable)}
         if _has_exit(node.body, ast.Break):

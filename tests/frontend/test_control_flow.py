@@ -269,6 +269,16 @@ def test_the_index_of_a_target_is_evaluated_once(target):
     assert calls.tolist() == [1, 1, 1, 1]
 
 
+def test_a_size_that_is_named_in_the_range_of_a_loop_stays_known(target):
+    @hipsr.kernel
+    def sums(a, b, c):
+        for _ in range(a, size := 4):
+            b += tl.sum(tl.arange(0, size))
+        return b
+
+    assert run_each(sums, [(1, 2, 0), (4, 2, 0)]) == [2 + 3 * 6, 2]
+
+
 def test_only_the_taken_side_of_a_static_branch_is_compiled(target):
     @hipsr.kernel
     def scale(x, factor=None, MODE: tl.constexpr = "plain"):
