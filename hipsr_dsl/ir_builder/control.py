@@ -85,7 +85,7 @@ def _merge(name: str, first: Any, second: Any, conflict: Callable[[str, Any, Any
     if isinstance(first, Unusable) or isinstance(second, Unusable):
         return Fixed(first if isinstance(first, Unusable) else second)
     try:
-        return form_of(first) if second is DEAD else widen(Fixed(first), second)
+        return merging.form_beside_dead(first) if second is DEAD else widen(Fixed(first), second)
     except Mismatch:
         return Fixed(Unusable(conflict(name, first, second)))
 

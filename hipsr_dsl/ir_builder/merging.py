@@ -101,6 +101,16 @@ def form_of(value: Any) -> Form:
     return Fixed(value)
 
 
+def form_beside_dead(value: Any) -> Form:
+    """The same, but a known tensor stays known: the path that never reads it may as well have it too."""
+    if isinstance(value, tuple | Record):
+        return Group(type(value), tuple(map(form_beside_dead, parts_of(value))))
+    is_known = type(value) is tensor and value.constant is not None
+    if is_known and (value.unrounded is None or value.unrounded.constant is not None):
+        return Fixed(value)
+    return form_of(value)
+
+
 def widen(form: Form, value: Any) -> Form:
     """The form that covers `value` too, which is `form` itself if it already does. Else `Mismatch`."""
     if value is DEAD:
@@ -138,7 +148,7 @@ def _widen_fixed(form: Fixed, value: Any) -> Form:
     if is_same(known, value):
         return form
     if known is DEAD:
-        return form_of(value)
+        return form_beside_dead(value)
     if isinstance(known, tuple | Record):
         return widen(Group(type(known), tuple(map(Fixed, parts_of(known)))), value)
     if isinstance(known, tensor):

@@ -279,6 +279,34 @@ def test_a_size_that_is_named_in_the_range_of_a_loop_stays_known(target):
     assert run_each(sums, [(1, 2, 0), (4, 2, 0)]) == [2 + 3 * 6, 2]
 
 
+def test_a_size_stays_known_beside_a_path_that_leaves(target):
+    @hipsr.kernel
+    def sums(a, b, c, WIDE: tl.constexpr = False):
+        total, one = 0, 1
+        for i in range(a):
+            size, state = 4, [2, i]
+            if b > 0:
+                if c == 1:
+                    continue
+                if c == 2 and i > 0:
+                    break
+                if c == 3:
+                    return -1
+                state[1] = b
+                if WIDE:
+                    size = 8
+            if b > 5:
+                if one == 1:
+                    continue
+                if WIDE:
+                    size = 8
+            total += tl.sum(tl.arange(state[0], size)) * state[1]
+        return total
+
+    cases = [(3, 0, 1), (3, 2, 0), (3, 2, 1), (3, 2, 2), (3, 2, 3), (3, 6, 0)]
+    assert run_each(sums, cases) == [5 * (0 + 1 + 2), 5 * 2 * 3, 0, 5 * 2, -1, 0]
+
+
 def test_only_the_taken_side_of_a_static_branch_is_compiled(target):
     @hipsr.kernel
     def scale(x, factor=None, MODE: tl.constexpr = "plain"):
