@@ -77,6 +77,7 @@ class Liveness:
         return live
 
     def _before(self, statement: ast.stmt, live: Names, at_exit: Names) -> Names:
+        self._assigned[statement] = frozenset()
         match statement:
             case ast.If(test, body, orelse):
                 sides = [self._before_block(side, live, at_exit) for side in (body, orelse)]
@@ -86,24 +87,25 @@ class Liveness:
                 return self._before_loop(statement, live)
             case ast.Break() | ast.Continue():
                 return at_exit
-        read, bound = _names(statement, ast.Load), _names(statement, ast.Store)
-        self._assigned[statement] = bound
-        if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
-            targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-            for target in targets:
-                self._assigned[statement] |= _changed(target)
-                live = self._before_expression(statement, target, live - _replaced(target))
-        elif isinstance(statement, ast.AugAssign):
-            self._assigned[statement] |= _changed(statement.target)
-            live = self._before_expression(statement, statement.target, live)
-            read |= _replaced(statement.target)
-        if (
-            value := statement.test
-            if isinstance(statement, ast.Assert)
-            else getattr(statement, "value", None)
-        ):
-            live = self._before_expression(statement, value, live)
-        return read if isinstance(statement, ast.Return) else read | live
+            case ast.Return(value):
+                return self._before_expression(statement, value, frozenset()) if value else frozenset()
+            case ast.Assign(targets, value):
+                live = self._before_assignment(statement, targets, value, live)
+            case ast.AnnAssign(target, _, value) if value:
+                live = self._before_assignment(statement, [target], value, live)
+            case ast.AugAssign(target, _, value):
+                live = self._before_assignment(statement, [target], value, live) | _replaced(target)
+            case ast.Expr(value) | ast.Assert(value):
+                live = self._before_expression(statement, value, live)
+        return live | _names(statement, ast.Load)
+
+    def _before_assignment(
+        self, statement: ast.stmt, targets: list[ast.expr], value: ast.expr, live: Names
+    ) -> Names:
+        for target in targets:
+            self._assigned[statement] |= _changed(target)
+            live = self._before_expression(statement, target, live - _replaced(target))
+        return self._before_expression(statement, value, live)
 
     def _before_expression(self, statement: ast.stmt, expression: ast.expr, live: Names) -> Names:
         """For one that `statement` evaluates once."""
