@@ -195,7 +195,7 @@ def _verify(store: Store, arguments: Arguments) -> int:
             else:
                 damaged[file] = f"cannot be read: {error.strerror}"
     for file in held:
-        print_message(f"{file.path} is held by another process, and was not checked")
+        print_message(f"{file.path} was not checked: access is denied, as when another process holds it")
     checked = len(files) - len(held)
     removed = [file for file in damaged if arguments.repair and container.remove(file.path)]
     if arguments.json:
