@@ -55,6 +55,14 @@ def _changed(target: ast.expr) -> Names:
     return _replaced(target)
 
 
+def is_borrowed(name: str, definition: ast.FunctionDef) -> bool:
+    """Whether it is a parameter that the function neither replaces nor returns."""
+    returns = (node for node in ast.walk(definition) if isinstance(node, ast.Return))
+    is_parameter = any(isinstance(node, ast.arg) and node.arg == name for node in ast.walk(definition.args))
+    own = _names(definition, ast.Store).union(*(_names(node, ast.Load) for node in returns))
+    return is_parameter and name not in own
+
+
 class Liveness:
     """For each statement, the names that it may assign and those that may be read after it."""
 

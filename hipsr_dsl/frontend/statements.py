@@ -16,7 +16,7 @@ from hipsr_dsl.errors import CompileError
 from hipsr_dsl.frontend import operators
 from hipsr_dsl.frontend.expressions import Evaluator, unsupported
 from hipsr_dsl.frontend.host_calls import holds_tensor
-from hipsr_dsl.frontend.liveness import Names
+from hipsr_dsl.frontend.liveness import Names, is_borrowed
 from hipsr_dsl.ir_builder import arithmetic, control
 from hipsr_dsl.ir_builder.builder import on_host
 from hipsr_dsl.ir_builder.control import Variables
@@ -57,6 +57,19 @@ class StatementCompiler(Evaluator):
             if self.builder.records_steps and not self.source.is_library:
                 self.go_to(target)
                 record_step(target.id, value)
+
+    def locate(self, target: ast.expr) -> tuple[Any, Callable[[Any], None]]:
+        located = super().locate(target)
+        match target:
+            case ast.Subscript(ast.Name(name)) if not self.is_launched and is_borrowed(
+                name, self.function.tree
+            ):
+                self.go_to(target)
+                raise CompileError(
+                    f"the caller would not see this change to `{name}`, as a list in a kernel is a value",
+                    f"Return `{name}`, or start with {name} = list({name}) to keep the change here.",
+                )
+        return located
 
     def _run_block(self, block: list[ast.stmt]) -> None:
         pending = block[::-1]

@@ -72,6 +72,40 @@ def test_tuples(target):
     check(arrange, [x], [x, 11 * x + 100, 2 * x, 5 * x * (2 * x + 100), 4 * x, i32(1)])
 
 
+def test_a_change_to_the_callers_list_is_returned_or_refused():
+    @hipsr.kernel
+    def returned(sums, x):
+        sums[0] += x
+        return sums
+
+    @hipsr.kernel
+    def copied(sums, x):
+        sums = list(sums)
+        sums[0] += x
+        total = sums[0]
+        return total  # noqa: RET504
+
+    @hipsr.kernel
+    def lost(rows, x):
+        for _ in range(3):
+            rows[0][0] += x
+
+    @hipsr.kernel
+    def right(x):
+        sums = returned([x, x], x)
+        return copied(sums, x), sums[0]
+
+    @hipsr.kernel
+    def wrong(x):
+        lost(rows := [[x]], x)
+        return rows[0][0]
+
+    x = i32([1, 2])
+    check(right, [x], [3 * x, 2 * x])
+    with pytest.raises(hipsr.CompileError, match="the caller would not see this change to `rows`"):
+        check(wrong, [x], [4 * x])
+
+
 def test_tuples_as_arguments(target):
     @hipsr.kernel
     def transform(pair, line):
