@@ -14,7 +14,8 @@ from hipsr_dsl.frontend.host_calls import holds_tensor
 from hipsr_dsl.ir_builder import arithmetic, pointers
 from hipsr_dsl.ir_builder.builder import on_host
 from hipsr_dsl.ir_builder.limits import MAX_TILE_ELEMENTS
-from hipsr_dsl.ir_builder.values import static, tensor, to_numeric
+from hipsr_dsl.ir_builder.merging import map_items
+from hipsr_dsl.ir_builder.values import Number, describe, static, tensor, to_numeric
 from hipsr_dsl.language.elementwise import logical_or
 
 Rule = Callable[..., Any]
@@ -23,7 +24,19 @@ Rule = Callable[..., Any]
 def _contains(item: Any, container: Any) -> Any:
     if isinstance(item, tensor) and isinstance(container, tuple):
         return functools.reduce(logical_or, [False, *(apply(ast.Eq(), item, each) for each in container)])
-    return on_host(operator.contains, container, static(item))
+    if isinstance(container, tuple):
+        if not isinstance(item, Number | tuple) or not holds_tensor((item, container)):
+            return on_host(operator.contains, container, item)
+        matches = [apply(ast.Eq(), item, each) for each in container]
+        tensors: list[Any] = [each for each in matches if isinstance(each, tensor)]
+        is_found = any(each for each in matches if not isinstance(each, tensor))
+        return is_found or functools.reduce(logical_or, [False, *tensors])
+    if holds_tensor(known := map_items(static, item)):
+        raise CompileError(
+            f"`in` looks for a run-time value only in a tuple, but this is {describe(container)}",
+            "List the values in a tuple, or compare with the bounds of a range.",
+        )
+    return on_host(operator.contains, container, known)
 
 
 def _logical_not(value: Any) -> Any:

@@ -18,6 +18,7 @@ import hipsr_dsl as hipsr
 import hipsr_dsl.language as tl
 
 WEIGHTS = np.ones(4)
+ODD = {1, 3, 5}
 
 def plain(value):
     return value
@@ -43,7 +44,7 @@ MISTAKES = [
     ("tl.arange(4, 4) #!", "is empty", "above its start"),
     ("tl.zeros([4], np.float32) #!", "expected a dtype", "tl.float32"),
     ("t.to(y.dtype) #!", "cannot become a pointer", "element_ty"),
-    ("s = 0.0\nfor k in range(n):\n    s += t #!", "float32 scalar (line 19)", "tl.zeros([8], tl.float32)"),
+    ("s = 0.0\nfor k in range(n):\n    s += t #!", "float32 scalar (line 20)", "tl.zeros([8], tl.float32)"),
     ("while n > 0:\n    n = n / 2 #!", "`n` changes type inside a loop", "one type"),
     ("if t > 0: #!\n    pass", "a bool[8] tile", "tl.where"),
     ("if n > 0:\n    z = t\ntl.store(y + i, z) #!", "only one side", "before the `if`"),
@@ -95,6 +96,8 @@ MISTAKES = [
     ("[n := k for k in (1, 2)] #!", "skipped or repeated", "statement of its own"),
     ("while (n := n - 1) > 0: #!\n    pass", "skipped or repeated", "statement of its own"),
     ("items = [1]\nitems[0] += (items := [2])[0] #!", "`:=` replaces `items`", "statement of its own"),
+    ("n in ODD #!", "only in a tuple, but this is a set", "in a tuple"),
+    ("(n, 1) not in ODD #!", "only in a tuple, but this is a set", "in a tuple"),
     ("f = lambda v: v #!", "lambda", "@hipsr.kernel"),
     ("raise ValueError #!", "`raise`", "tl.static_assert"),
     ("return t #!", "cannot return a value", "tl.store"),

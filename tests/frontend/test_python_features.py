@@ -1,18 +1,21 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import math
 import pickle
 from typing import NamedTuple
 
 import numpy as np
 import pytest
+from frontend.scalar_programs import run_each
 from language.tile_checks import check, f32, i32
 
 import hipsr_dsl as hipsr
 import hipsr_dsl.language as tl
 
 PLAIN, WRAPPED, SIZES = 3, tl.constexpr(4), [2, np.int64(3)]
+TRIPLES = list(itertools.product((0, 1, 3), repeat=3))
 
 
 class Mode(enum.Enum):
@@ -104,6 +107,26 @@ def test_a_change_to_the_callers_list_is_returned_or_refused():
     check(right, [x], [3 * x, 2 * x])
     with pytest.raises(hipsr.CompileError, match="the caller would not see this change to `rows`"):
         check(wrong, [x], [4 * x])
+
+
+def test_membership_compares_values(target):
+    pairs = {(1, 2)}
+
+    @hipsr.kernel
+    def found(a, b, c):
+        known = (1, 2)
+        answers = [
+            *(3 in (a, b), 0 not in (a, None, c), 2 in known, 5 in known, known in pairs),
+            *((a, b) in ((1, 3), (c, 0), (1,)), (1, 3) in ((a, b), (b, c)), a in (b, 1)),
+        ]
+        bits = 0
+        for answer in answers:
+            bits = bits * 2 + int(answer)
+        if 1 not in (a, 1) or None not in (a, None):
+            tl.static_assert(False)
+        return bits
+
+    assert run_each(found, TRIPLES) == [found.fn(*case) for case in TRIPLES]
 
 
 def test_tuples_as_arguments(target):
