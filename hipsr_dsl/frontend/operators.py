@@ -113,7 +113,9 @@ def apply(symbol: ast.AST, *operands: Any) -> Any:
     at_compile_time, at_run_time = _RULES[type(symbol)]
     is_equality = isinstance(symbol, ast.Eq | ast.NotEq)
     tuples = [each for each in operands if isinstance(each, tuple)]
-    if is_equality and len(tuples) == 2 and len(tuples[0]) == len(tuples[1]) and holds_tensor(operands):
+    if is_equality and len(tuples) == 2 and holds_tensor(operands):
+        if len(tuples[0]) != len(tuples[1]):
+            return isinstance(symbol, ast.NotEq)
         differs = functools.reduce(logical_or, [False, *map(functools.partial(apply, ast.NotEq()), *tuples)])
         return _logical_not(differs) if isinstance(symbol, ast.Eq) else differs
     if not any(isinstance(each, tensor) for each in operands) or isinstance(symbol, ast.Mult) and tuples:

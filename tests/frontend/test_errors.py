@@ -23,6 +23,10 @@ ODD = {1, 3, 5}
 def plain(value):
     return value
 
+@tl.constexpr_function
+def is_five(value):
+    return value == 5
+
 @hipsr.kernel
 def forgetful(value):
     value + 1
@@ -44,7 +48,7 @@ MISTAKES = [
     ("tl.arange(4, 4) #!", "is empty", "above its start"),
     ("tl.zeros([4], np.float32) #!", "expected a dtype", "tl.float32"),
     ("t.to(y.dtype) #!", "cannot become a pointer", "element_ty"),
-    ("s = 0.0\nfor k in range(n):\n    s += t #!", "float32 scalar (line 20)", "tl.zeros([8], tl.float32)"),
+    ("s = 0.0\nfor k in range(n):\n    s += t #!", "float32 scalar (line 24)", "tl.zeros([8], tl.float32)"),
     ("while n > 0:\n    n = n / 2 #!", "`n` changes type inside a loop", "one type"),
     ("if t > 0: #!\n    pass", "a bool[8] tile", "tl.where"),
     ("if n > 0:\n    z = t\ntl.store(y + i, z) #!", "only one side", "before the `if`"),
@@ -98,6 +102,8 @@ MISTAKES = [
     ("items = [1]\nitems[0] += (items := [2])[0] #!", "`:=` replaces `items`", "statement of its own"),
     ("n in ODD #!", "only in a tuple, but this is a set", "in a tuple"),
     ("(n, 1) not in ODD #!", "only in a tuple, but this is a set", "in a tuple"),
+    ("(n, 1).count(5) #!", "plain Python cannot compare an int32 scalar", "@hipsr.kernel"),
+    ("is_five(n) #!", "plain Python cannot compare an int32 scalar", "@hipsr.kernel"),
     ("f = lambda v: v #!", "lambda", "@hipsr.kernel"),
     ("raise ValueError #!", "`raise`", "tl.static_assert"),
     ("return t #!", "cannot return a value", "tl.store"),

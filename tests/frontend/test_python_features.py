@@ -129,6 +129,23 @@ def test_membership_compares_values(target):
     assert run_each(found, TRIPLES) == [found.fn(*case) for case in TRIPLES]
 
 
+def test_plain_python_compares_known_scalars_by_value():
+    class Point(NamedTuple):
+        x: object
+        y: object
+
+        def is_on_diagonal(self):
+            return self.x == self.y
+
+    @hipsr.kernel
+    def compared(a, b, c):
+        sizes, point = (1, 2, 2), Point(4, 4)
+        others = (a, None).count(None) + ((a, b) != (c,))
+        return sizes.count(2) * 1000 + sizes.index(2) * 100 + point.is_on_diagonal() * 10 + others
+
+    assert run_each(compared, [(0, 0, 0)]) == [compared.fn(0, 0, 0)]
+
+
 def test_tuples_as_arguments(target):
     @hipsr.kernel
     def transform(pair, line):
