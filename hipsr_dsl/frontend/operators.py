@@ -39,6 +39,17 @@ def _contains(item: Any, container: Any) -> Any:
     return on_host(operator.contains, container, known)
 
 
+def _is(left: Any, right: Any) -> Any:
+    """Python has one `True` and one `False`, so booleans that are equal are identical."""
+    if all(isinstance(each, bool) or _is_flag(each) for each in (left, right)):
+        return left is right or apply(ast.Eq(), left, right)
+    return left is right
+
+
+def _is_flag(value: Any) -> bool:
+    return isinstance(value, tensor) and value.dtype is language.int1 and not value.shape
+
+
 def _logical_not(value: Any) -> Any:
     if isinstance(value, tensor):
         return arithmetic.invert(arithmetic.truth(value))
@@ -102,8 +113,8 @@ _RULES: dict[type, tuple[Rule, Rule]] = {
     ast.LtE: _comparison("le"),
     ast.Gt: _comparison("gt"),
     ast.GtE: _comparison("ge"),
-    ast.Is: _always(operator.is_),
-    ast.IsNot: _always(operator.is_not),
+    ast.Is: _always(_is),
+    ast.IsNot: _always(lambda left, right: _logical_not(_is(left, right))),
     ast.In: _always(_contains),
     ast.NotIn: _always(lambda item, container: _logical_not(_contains(item, container))),
 }

@@ -146,6 +146,25 @@ def test_plain_python_compares_known_scalars_by_value():
     assert run_each(compared, [(0, 0, 0)]) == [compared.fn(0, 0, 0)]
 
 
+def test_booleans_that_are_equal_are_identical(target):
+    @hipsr.kernel
+    def identical(a, b, c):
+        known, flag = True, a > 0
+        bits = 0
+        for answer in (
+            known is True,
+            flag is False,
+            flag is not True,
+            flag is (b > 0),
+            c is True,
+            flag is None,
+        ):
+            bits = bits * 2 + int(answer)
+        return bits
+
+    assert run_each(identical, TRIPLES) == [identical.fn(*case) for case in TRIPLES]
+
+
 def test_tuples_as_arguments(target):
     @hipsr.kernel
     def transform(pair, line):
