@@ -55,12 +55,25 @@ def _changed(target: ast.expr) -> Names:
     return _replaced(target)
 
 
-def is_borrowed(name: str, definition: ast.FunctionDef) -> bool:
-    """Whether it is a parameter that the function neither replaces nor returns."""
-    returns = (node for node in ast.walk(definition) if isinstance(node, ast.Return))
-    is_parameter = any(isinstance(node, ast.arg) and node.arg == name for node in ast.walk(definition.args))
-    own = _names(definition, ast.Store).union(*(_names(node, ast.Load) for node in returns))
-    return is_parameter and name not in own
+def is_borrowed(use: ast.Name, definition: ast.FunctionDef) -> bool:
+    """Whether it is a parameter that the function neither replaces before this use nor returns whole."""
+    if not any(isinstance(node, ast.arg) and node.arg == use.id for node in ast.walk(definition.args)):
+        return False
+    nodes = list(ast.walk(definition))
+    private = {
+        each for node in nodes if isinstance(node, ast.comprehension) for each in _name_nodes(node.target)
+    }
+    indexed = {node.value for node in nodes if isinstance(node, ast.Subscript)}
+    returned = {
+        each for node in nodes if isinstance(node, ast.Return) for each in _name_nodes(node)
+    } - indexed
+    return not any(
+        each in returned
+        or isinstance(each.ctx, ast.Store)
+        and (each.lineno, each.col_offset) < (use.lineno, use.col_offset)
+        for each in _name_nodes(definition)
+        if each.id == use.id and each not in private
+    )
 
 
 class Liveness:

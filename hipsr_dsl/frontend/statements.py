@@ -60,10 +60,15 @@ class StatementCompiler(Evaluator):
 
     def locate(self, target: ast.expr) -> tuple[Any, Callable[[Any], None]]:
         located = super().locate(target)
-        match target:
-            case ast.Subscript(ast.Name(name)) if not self.is_launched and is_borrowed(
-                name, self.function.tree
-            ):
+        if isinstance(target, ast.Subscript) and isinstance(owner := target.value, ast.Name):
+            name = owner.id
+            if name not in self.variables:
+                self.go_to(target)
+                raise CompileError(
+                    f"a kernel cannot change `{name}`, which is defined outside it",
+                    f"Change a copy, as after items = list({name}).",
+                )
+            if not self.is_launched and is_borrowed(owner, self.function.tree):
                 self.go_to(target)
                 raise CompileError(
                     f"the caller would not see this change to `{name}`, as a list in a kernel is a value",

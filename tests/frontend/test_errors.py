@@ -19,6 +19,7 @@ import hipsr_dsl.language as tl
 
 WEIGHTS = np.ones(4)
 ODD = {1, 3, 5}
+COUNTS = [0]
 
 def plain(value):
     return value
@@ -48,7 +49,7 @@ MISTAKES = [
     ("tl.arange(4, 4) #!", "is empty", "above its start"),
     ("tl.zeros([4], np.float32) #!", "expected a dtype", "tl.float32"),
     ("t.to(y.dtype) #!", "cannot become a pointer", "element_ty"),
-    ("s = 0.0\nfor k in range(n):\n    s += t #!", "float32 scalar (line 24)", "tl.zeros([8], tl.float32)"),
+    ("s = 0.0\nfor k in range(n):\n    s += t #!", "float32 scalar (line 25)", "tl.zeros([8], tl.float32)"),
     ("while n > 0:\n    n = n / 2 #!", "`n` changes type inside a loop", "one type"),
     ("if t > 0: #!\n    pass", "a bool[8] tile", "tl.where"),
     ("if n > 0:\n    z = t\ntl.store(y + i, z) #!", "only one side", "before the `if`"),
@@ -104,6 +105,7 @@ MISTAKES = [
     ("(n, 1) not in ODD #!", "only in a tuple, but this is a set", "in a tuple"),
     ("(n, 1).count(5) #!", "plain Python cannot compare an int32 scalar", "@hipsr.kernel"),
     ("is_five(n) #!", "plain Python cannot compare an int32 scalar", "@hipsr.kernel"),
+    ("for _ in range(n):\n    COUNTS[0] += 1 #!", "cannot change `COUNTS`", "list(COUNTS)"),
     ("f = lambda v: v #!", "lambda", "@hipsr.kernel"),
     ("raise ValueError #!", "`raise`", "tl.static_assert"),
     ("return t #!", "cannot return a value", "tl.store"),

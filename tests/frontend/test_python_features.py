@@ -165,6 +165,32 @@ def test_booleans_that_are_equal_are_identical(target):
     assert run_each(identical, TRIPLES) == [identical.fn(*case) for case in TRIPLES]
 
 
+def test_a_change_is_refused_unless_the_list_is_replaced_first_or_returned_whole():
+    @hipsr.kernel
+    def returns_an_item(state):
+        state[0] += 1
+        return state[0]
+
+    @hipsr.kernel
+    def replaces_it_later(state):
+        state[0] += 1
+        state = None
+
+    @hipsr.kernel
+    def shadows_it(state):
+        one = len([state for state in (0,)])  # noqa: C416
+        state[0] += one
+
+    @hipsr.kernel
+    def caller(out, change: tl.constexpr):
+        change(state := [0])
+        tl.store(out, state[0])
+
+    for change in (returns_an_item, replaces_it_later, shadows_it):
+        with pytest.raises(hipsr.CompileError, match="the caller would not see this change to `state`"):
+            caller[(1,)](np.zeros(1, np.int32), change)
+
+
 def test_tuples_as_arguments(target):
     @hipsr.kernel
     def transform(pair, line):
