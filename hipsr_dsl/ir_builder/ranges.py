@@ -30,6 +30,12 @@ class Counter(NamedTuple):
 def plan_counter(*range_arguments: Any) -> Counter:
     start, stop, step = map(_to_bound, range_arguments)
     element = promote(promote(start.dtype, stop.dtype), step.dtype)
+    for bound in range_arguments[:2]:
+        if isinstance(bound, int) and bound < 0 and element.kind != "int":
+            raise CompileError(
+                f"this range counts in {element.array_name}, which cannot hold {bound}",
+                "Convert its other bounds with .to(tl.int64).",
+            )
     start, stop = convert(start, element), convert(stop, element)
     if element.kind == "int" and _cannot_overflow(stop, step):
         return Counter((start, stop, convert(step, element)), lambda counter: counter)

@@ -106,6 +106,8 @@ MISTAKES = [
     ("(n, 1).count(5) #!", "plain Python cannot compare an int32 scalar", "@hipsr.kernel"),
     ("is_five(n) #!", "plain Python cannot compare an int32 scalar", "@hipsr.kernel"),
     ("for _ in range(n):\n    COUNTS[0] += 1 #!", "cannot change `COUNTS`", "list(COUNTS)"),
+    ("for i in range(n.to(tl.uint32), -1, -1): #!\n    pass", "uint32, which cannot hold -1", "tl.int64"),
+    ("for i in range(-2, n.to(tl.uint64)): #!\n    pass", "uint64, which cannot hold -2", "tl.int64"),
     ("f = lambda v: v #!", "lambda", "@hipsr.kernel"),
     ("raise ValueError #!", "`raise`", "tl.static_assert"),
     ("return t #!", "cannot return a value", "tl.store"),
