@@ -18,8 +18,16 @@ from hipsr_dsl.frontend.scope import Scope, from_host, suggest
 from hipsr_dsl.ir_builder import arithmetic, control, indexing, shapes
 from hipsr_dsl.ir_builder.builder import on_host
 from hipsr_dsl.ir_builder.limits import MAX_UNROLL
-from hipsr_dsl.ir_builder.values import Number, Pointer, describe, static, static_int, tensor, to_tensor
-from hipsr_dsl.language.elementwise import logical_and, logical_or
+from hipsr_dsl.ir_builder.values import (
+    Number,
+    Pointer,
+    Record,
+    describe,
+    static,
+    static_int,
+    tensor,
+    to_tensor,
+)
 from hipsr_dsl.language.registry import METHODS
 from hipsr_dsl.source.function import DeviceFunction
 
@@ -46,7 +54,7 @@ def unsupported(node: ast.AST) -> CompileError:
 
 
 @dataclass(frozen=True)
-class BoundMethod:
+class BoundMethod(Record):
     function: Any
     owner: Any
 
@@ -195,7 +203,7 @@ class Evaluator(Scope):
                 yield operators.apply(symbol, left, right)
                 left = right
 
-        return _short_circuit(links(), False, logical_and)
+        return operators.short_circuit(links(), is_or=False)
 
     def _evaluate_BoolOp(self, node: ast.BoolOp) -> Any:
         is_or = isinstance(node.op, ast.Or)
@@ -209,7 +217,7 @@ class Evaluator(Scope):
                 yield (value := self.evaluate(operand))
                 is_decided |= static(value) is not value and bool(value) is is_or
 
-        return _short_circuit(operands(), is_or, logical_or if is_or else logical_and)
+        return operators.short_circuit(operands(), is_or)
 
     def _evaluate_IfExp(self, node: ast.IfExp) -> Any:
         if isinstance(condition := self.evaluate_condition(node.test), bool):
@@ -247,17 +255,6 @@ class Evaluator(Scope):
             value = self.evaluate(keyword.value)
             kwargs |= {keyword.arg: value} if keyword.arg else on_host(lambda given: dict(**given), value)
         return self.builder.call(function, *args, **kwargs)
-
-
-def _short_circuit(operands: Iterator[Any], deciding: bool, combine: Callable[..., tensor]) -> Any:
-    """Stop at a compile-time operand that decides the result. Tensors are all evaluated."""
-    tensors = []
-    for value in operands:
-        if isinstance(value, tensor):
-            tensors.append(value)
-        elif on_host(bool, value) is deciding:
-            return value
-    return functools.reduce(combine, tensors) if tensors else value
 
 
 def _unpack(value: Any, targets: list[ast.expr]) -> tuple[Any, ...]:

@@ -57,23 +57,18 @@ def _changed(target: ast.expr) -> Names:
 
 def is_borrowed(use: ast.Name, definition: ast.FunctionDef) -> bool:
     """Whether it is a parameter that the function neither replaces before this use nor returns whole."""
-    if not any(isinstance(node, ast.arg) and node.arg == use.id for node in ast.walk(definition.args)):
-        return False
-    nodes = list(ast.walk(definition))
-    private = {
-        each for node in nodes if isinstance(node, ast.comprehension) for each in _name_nodes(node.target)
-    }
-    indexed = {node.value for node in nodes if isinstance(node, ast.Subscript)}
-    returned = {
-        each for node in nodes if isinstance(node, ast.Return) for each in _name_nodes(node)
-    } - indexed
-    return not any(
-        each in returned
-        or isinstance(each.ctx, ast.Store)
-        and (each.lineno, each.col_offset) < (use.lineno, use.col_offset)
-        for each in _name_nodes(definition)
-        if each.id == use.id and each not in private
-    )
+    is_parameter, is_replaced, returned, indexed = False, False, set(), set()
+    for node in ast.walk(definition):
+        match node:
+            case ast.arg(use.id):
+                is_parameter = True
+            case ast.Assign(targets) if node.lineno <= use.lineno:
+                is_replaced |= any(use.id in _replaced(target) for target in targets)
+            case ast.Return():
+                returned |= {each for each in _name_nodes(node) if each.id == use.id}
+            case ast.Subscript(owner):
+                indexed.add(owner)
+    return is_parameter and not is_replaced and returned <= indexed
 
 
 class Liveness:

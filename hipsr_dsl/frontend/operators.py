@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from hipsr_dsl import language
@@ -16,21 +16,16 @@ from hipsr_dsl.ir_builder.builder import on_host
 from hipsr_dsl.ir_builder.limits import MAX_TILE_ELEMENTS
 from hipsr_dsl.ir_builder.merging import map_items
 from hipsr_dsl.ir_builder.values import Number, describe, static, tensor, to_numeric
-from hipsr_dsl.language.elementwise import logical_or
+from hipsr_dsl.language.elementwise import logical_and, logical_or
 
 Rule = Callable[..., Any]
 
 
 def _contains(item: Any, container: Any) -> Any:
-    if isinstance(item, tensor) and isinstance(container, tuple):
-        return functools.reduce(logical_or, [False, *(apply(ast.Eq(), item, each) for each in container)])
     if isinstance(container, tuple):
-        if not isinstance(item, Number | tuple) or not holds_tensor((item, container)):
+        if not isinstance(item, tensor | Number | tuple) or not holds_tensor((item, container)):
             return on_host(operator.contains, container, item)
-        matches = [apply(ast.Eq(), item, each) for each in container]
-        tensors: list[Any] = [each for each in matches if isinstance(each, tensor)]
-        is_found = any(each for each in matches if not isinstance(each, tensor))
-        return is_found or functools.reduce(logical_or, [False, *tensors])
+        return short_circuit(iter([False, *(apply(ast.Eq(), item, each) for each in container)]), is_or=True)
     if holds_tensor(known := map_items(static, item)):
         raise CompileError(
             f"`in` looks for a run-time value only in a tuple, but this is {describe(container)}",
@@ -134,3 +129,33 @@ def apply(symbol: ast.AST, *operands: Any) -> Any:
     if is_equality and any(operand is None for operand in operands):
         return isinstance(symbol, ast.NotEq)
     return at_run_time(*operands)
+
+
+def short_circuit(operands: Iterator[Any], is_or: bool) -> Any:
+    """`and` or `or`. It stops at a compile-time operand that decides. Tensors are all evaluated."""
+    tensors, is_decided = [], False
+    for last in operands:
+        if isinstance(last, tensor):
+            tensors.append(last)
+        elif is_decided := on_host(bool, last) is is_or:
+            break
+    if tensors and all(map(_is_number, [*tensors, last])) and (is_or or not is_decided):
+        return _first_to_decide(tensors[:-1] if isinstance(last, tensor) else tensors, last, is_or)
+    combine = logical_or if is_or else logical_and
+    return functools.reduce(combine, tensors) if tensors and not is_decided else last
+
+
+def _is_number(value: Any) -> bool:
+    """One number, as against a boolean, a tile or a pointer."""
+    if type(value) is tensor:
+        return not value.shape and value.dtype is not language.int1
+    return isinstance(value, Number) and not isinstance(value, bool)
+
+
+def _first_to_decide(earlier: list[tensor], result: Any, is_or: bool) -> Any:
+    """Python's result between numbers, as in `n or 1`."""
+    for each in reversed(earlier):
+        if isinstance(result, tensor) and {each.dtype, result.dtype} == {language.float16, language.bfloat16}:
+            result = language.cast(result, language.float32)  # In float16, a small bfloat16 would be false.
+        result = language.where(each, each, result) if is_or else language.where(each, result, each)
+    return result

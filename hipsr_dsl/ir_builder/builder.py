@@ -18,7 +18,6 @@ from hipsr_dsl.ir_builder.limits import MAX_NESTING, MAX_STEPS
 Shape = tuple[int, ...]
 
 _current: contextvars.ContextVar[Builder] = contextvars.ContextVar("builder")
-_is_on_host = contextvars.ContextVar("is_on_host", default=False)
 
 
 def current() -> Builder:
@@ -29,21 +28,14 @@ def is_building() -> bool:
     return _current.get(None) is not None
 
 
-def is_on_host() -> bool:
-    return _is_on_host.get()
-
-
 def on_host(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Run Python on the user's behalf. What that raises is the kernel's fault, and no other exception is."""
-    token = _is_on_host.set(True)
     try:
         return function(*args, **kwargs)
     except (CompileError, InternalError, RecursionError):
         raise
     except Exception as error:
         raise CompileError(f"{type(error).__name__}: {error}".removeprefix("TypeError: ")) from error
-    finally:
-        _is_on_host.reset(token)
 
 
 class RoundedTooEarly(BaseException):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -93,17 +94,16 @@ def _merge(name: str, first: Any, second: Any, conflict: Callable[[str, Any, Any
 def _create_if(condition: tensor, paths: list[Draft], pairs: list[tuple[tensor, tensor]]) -> list[tensor]:
     builder = current()
     # A choice between constants, such as the flag that an early exit sets, needs no result.
-    carried = [(a, b) for a, b in pairs if a is not b and (a.constant is None or b.constant is None)]
+    needs_result = [a is not b and (a.constant is None or b.constant is None) for a, b in pairs]
+    carried = list(itertools.compress(pairs, needs_result))
     for side, path in enumerate(paths):
         with path:
             builder.create("scf.yield", [pair[side].handle for pair in carried])
     types = [builder.type(a.dtype, a.shape) for a, _ in carried]
-    results = dict(
-        zip(carried, builder.create("scf.if", [condition.handle], types, paths).results, strict=True)
-    )
+    results = iter(builder.create("scf.if", [condition.handle], types, paths).results)
     return [
-        tensor(results[a, b], a.dtype, a.shape) if (a, b) in results else arithmetic.select(condition, a, b)
-        for a, b in pairs
+        tensor(next(results), a.dtype, a.shape) if is_carried else arithmetic.select(condition, a, b)
+        for (a, b), is_carried in zip(pairs, needs_result, strict=True)
     ]
 
 

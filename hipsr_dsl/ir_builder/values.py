@@ -13,7 +13,7 @@ from hipsr_dsl.core.integers import wrap
 from hipsr_dsl.core.signature import TensorSpec
 from hipsr_dsl.errors import CompileError
 from hipsr_dsl.ir import mlir
-from hipsr_dsl.ir_builder.builder import Draft, Shape, current, is_on_host
+from hipsr_dsl.ir_builder.builder import Draft, Shape, current
 from hipsr_dsl.ir_builder.folding import fold, represent
 from hipsr_dsl.ir_builder.limits import MAX_TILE_ELEMENTS
 
@@ -125,9 +125,9 @@ class tensor:
         raise CompileError(f"a compile-time value is needed here, but this is {describe(self)}")
 
     def __eq__(self, other: object) -> bool:
-        """Identity serves the compiler, but the user's Python, such as `items.count(3)`, means the value."""
-        if self is other or not is_on_host() or not isinstance(other, tensor | Number):
-            return self is other
+        """For the user's plain Python, such as `items.count(3)`. It also keeps tensors out of sets."""
+        if not isinstance(other, tensor | Number):
+            return NotImplemented
         for each in (self, other):
             if isinstance(static(each), tensor):
                 raise CompileError(
@@ -135,8 +135,6 @@ class tensor:
                     "Compare it with == in a @hipsr.kernel function.",
                 )
         return bool(static(self) == static(other))
-
-    __hash__ = object.__hash__
 
     def __repr__(self) -> str:
         return repr(self.type)

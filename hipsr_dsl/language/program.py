@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 from hipsr_dsl.core import dtypes
@@ -10,7 +11,7 @@ from hipsr_dsl.ir import mlir
 from hipsr_dsl.ir_builder.assembly import inline_assembly
 from hipsr_dsl.ir_builder.builder import current
 from hipsr_dsl.ir_builder.casts import to_dtype
-from hipsr_dsl.ir_builder.values import describe, static, static_int, tensor, to_numeric
+from hipsr_dsl.ir_builder.values import Record, describe, static, static_int, tensor, to_numeric
 from hipsr_dsl.language.registry import builtin, named_builtin
 
 
@@ -45,9 +46,12 @@ def debug_barrier() -> None:
     current().create("gpu.barrier")
 
 
-class range:
+@dataclass(init=False)
+class range(Record):
     """Python's `range` for a run-time loop. Of the hints, only `num_stages` has an effect."""
 
+    bounds: tuple[Any, ...]
+    num_stages: int | None
     is_builtin = True
 
     def __init__(

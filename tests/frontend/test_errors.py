@@ -28,6 +28,10 @@ def plain(value):
 def is_five(value):
     return value == 5
 
+@tl.constexpr_function
+def is_odd(value):
+    return value in ODD
+
 @hipsr.kernel
 def forgetful(value):
     value + 1
@@ -49,7 +53,7 @@ MISTAKES = [
     ("tl.arange(4, 4) #!", "is empty", "above its start"),
     ("tl.zeros([4], np.float32) #!", "expected a dtype", "tl.float32"),
     ("t.to(y.dtype) #!", "cannot become a pointer", "element_ty"),
-    ("s = 0.0\nfor k in range(n):\n    s += t #!", "float32 scalar (line 25)", "tl.zeros([8], tl.float32)"),
+    ("s = 0.0\nfor k in range(n):\n    s += t #!", "float32 scalar (line 29)", "tl.zeros([8], tl.float32)"),
     ("while n > 0:\n    n = n / 2 #!", "`n` changes type inside a loop", "one type"),
     ("if t > 0: #!\n    pass", "a bool[8] tile", "tl.where"),
     ("if n > 0:\n    z = t\ntl.store(y + i, z) #!", "only one side", "before the `if`"),
@@ -104,6 +108,7 @@ MISTAKES = [
     ("n in ODD #!", "only in a tuple, but this is a set", "in a tuple"),
     ("(n, 1) not in ODD #!", "only in a tuple, but this is a set", "in a tuple"),
     ("(n, 1).count(5) #!", "plain Python cannot compare an int32 scalar", "@hipsr.kernel"),
+    ("is_odd(n) #!", "unhashable type", ""),
     ("is_five(n) #!", "plain Python cannot compare an int32 scalar", "@hipsr.kernel"),
     ("for _ in range(n):\n    COUNTS[0] += 1 #!", "cannot change `COUNTS`", "list(COUNTS)"),
     ("for i in range(n.to(tl.uint32), -1, -1): #!\n    pass", "uint32, which cannot hold -1", "tl.int64"),

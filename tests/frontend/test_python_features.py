@@ -146,6 +146,42 @@ def test_plain_python_compares_known_scalars_by_value():
     assert run_each(compared, [(0, 0, 0)]) == [compared.fn(0, 0, 0)]
 
 
+def test_and_and_or_between_numbers_give_an_operand(target):
+    @hipsr.kernel
+    def chosen(a, b, c):
+        digits = 0
+        for each in (a or 5, a and 5, a or b or a, a and b and c, a or b or 0, a and 0, (a or b) and c):  # noqa: SIM223
+            digits = digits * 10 + each
+        return digits
+
+    @hipsr.kernel
+    def small(a, b, _):
+        return 1 if (a * 1e-20).to(tl.bfloat16) or (b * 0).to(tl.float16) else 0
+
+    assert run_each(chosen, TRIPLES) == [chosen.fn(*case) for case in TRIPLES]
+    assert run_each(small, [(0, 1, 0), (3, 1, 0)]) == [0, 1]
+
+
+def test_a_range_and_a_method_pass_through_a_branch(target):
+    @hipsr.kernel
+    def passed(a, b, c):
+        if a > 0:
+            steps, convert = range(c + 1), (b + 1).to
+        elif b > 0:
+            steps, convert = range(2, 5), (c * 2).to
+        else:
+            return -1
+        total = 0
+        for i in steps:
+            total += i + convert(tl.int32)
+        return total
+
+    def reference(a, b, c):
+        return sum(i + b + 1 for i in range(c + 1)) if a else 9 + 6 * c if b else -1
+
+    assert run_each(passed, TRIPLES) == [reference(*case) for case in TRIPLES]
+
+
 def test_booleans_that_are_equal_are_identical(target):
     @hipsr.kernel
     def identical(a, b, c):

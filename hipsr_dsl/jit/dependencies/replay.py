@@ -20,7 +20,7 @@ from hipsr_dsl.core.signature import Options, Signature
 from hipsr_dsl.core.targets import Target
 from hipsr_dsl.host.locks import LOCK
 from hipsr_dsl.ir import mlir
-from hipsr_dsl.ir_builder.builder import Builder, apparent_target_of, on_host
+from hipsr_dsl.ir_builder.builder import Builder, apparent_target_of
 from hipsr_dsl.ir_builder.values import tensor
 from hipsr_dsl.jit import compilation
 from hipsr_dsl.jit.dependencies.call_recording import CallRecorder, HostCall
@@ -71,7 +71,7 @@ class _Asker(Builder):
     def ask(self, call: HostCall) -> Any:
         try:
             with self.activate():
-                return on_host(call.function, *call.args, **call.kwargs)
+                return call.function(*call.args, **call.kwargs)
         except Exception as error:  # It equals no result. The front end will report it.
             return error
 
