@@ -13,9 +13,11 @@ from hipsr_dsl.errors import CompileError
 from hipsr_dsl.frontend.host_calls import holds_tensor
 from hipsr_dsl.ir_builder import arithmetic, pointers
 from hipsr_dsl.ir_builder.builder import on_host
+from hipsr_dsl.ir_builder.casts import common_dtype, convert
 from hipsr_dsl.ir_builder.limits import MAX_TILE_ELEMENTS
 from hipsr_dsl.ir_builder.merging import map_items
-from hipsr_dsl.ir_builder.values import Number, describe, static, tensor, to_numeric
+from hipsr_dsl.ir_builder.python_floats import type_for_misfits
+from hipsr_dsl.ir_builder.values import Number, constant, describe, static, tensor, to_numeric
 from hipsr_dsl.language.elementwise import logical_and, logical_or
 
 Rule = Callable[..., Any]
@@ -139,10 +141,16 @@ def short_circuit(operands: Iterator[Any], is_or: bool) -> Any:
             tensors.append(last)
         elif is_decided := on_host(bool, last) is is_or:
             break
-    if tensors and all(map(_is_number, [*tensors, last])) and (is_or or not is_decided):
-        return _first_to_decide(tensors[:-1] if isinstance(last, tensor) else tensors, last, is_or)
     combine = logical_or if is_or else logical_and
-    return functools.reduce(combine, tensors) if tensors and not is_decided else last
+    combined = functools.reduce(combine, tensors) if tensors and not is_decided else last
+    if not (tensors and all(map(_is_number, [*tensors, last])) and (is_or or not is_decided)):
+        return combined
+    chosen = _first_to_decide(tensors if isinstance(last, tensor) else [*tensors, last], is_or)
+    result = chosen.with_unrounded(chosen.unrounded)  # A copy, as it may be one of the operands.
+    truth = arithmetic.truth(combined)
+    if result.constant is None or truth.constant is not None:  # A known value may leave its branch as it is.
+        result.truth = truth
+    return result
 
 
 def _is_number(value: Any) -> bool:
@@ -152,10 +160,27 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, Number) and not isinstance(value, bool)
 
 
-def _first_to_decide(earlier: list[tensor], result: Any, is_or: bool) -> Any:
+def _first_to_decide(numbers: list[Any], is_or: bool) -> tensor:
     """Python's result between numbers, as in `n or 1`."""
-    for each in reversed(earlier):
-        if isinstance(result, tensor) and {each.dtype, result.dtype} == {language.float16, language.bfloat16}:
-            result = language.cast(result, language.float32)  # In float16, a small bfloat16 would be false.
-        result = language.where(each, each, result) if is_or else language.where(each, result, each)
-    return result
+    *earlier, result = _widened(numbers)
+    for each, test in zip(earlier[::-1], numbers[-2::-1], strict=True):
+        result = language.where(test, each, result) if is_or else language.where(test, result, each)
+    return to_numeric(result)
+
+
+def _widened(numbers: list[Any]) -> list[Any]:
+    """Wide enough that none overflows or vanishes in their common type. Only the last may be a literal."""
+
+    def widen(kinds: tuple[str, ...], to: Any) -> list[Any]:
+        def is_narrow(dtype: Any) -> bool:
+            return dtype.kind in kinds and dtype.itemsize < to.itemsize
+
+        return [convert(x, to) if isinstance(x, tensor) and is_narrow(x.dtype) else x for x in numbers]
+
+    is_mixed = len({each.dtype for each in numbers if isinstance(each, tensor)}) > 1
+    if is_mixed or type_for_misfits(tuple(numbers)):
+        numbers = widen(("float",), language.float32)
+    last, element = numbers[-1], common_dtype(*numbers)
+    if isinstance(last, int) and element.is_int() and constant(last, element).constant != last:
+        return widen(("int", "uint"), language.int64)
+    return numbers

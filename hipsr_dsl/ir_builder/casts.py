@@ -66,6 +66,8 @@ def _needs_float32_step(source: dtype, to: dtype) -> bool:
 
 
 def _is_nonzero(x: tensor) -> tensor:
+    if x.truth is not None:
+        return x.truth
     if x.unrounded is not None:  # An argument may be too small for a float32. Test its bits below the sign.
         bits = bitcast(x.unrounded, dtypes.int64)
         x = emit("arith.shli", [bits, constant(1, bits.dtype)], bits.dtype, ())

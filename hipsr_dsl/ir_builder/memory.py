@@ -103,7 +103,7 @@ def _write_operands(pointer: Pointer, mask: Any, *values: Any) -> list[tensor]:
 
 def _to_mask(value: Any) -> tensor:
     mask = to_numeric(True if value is None else value)
-    if mask.dtype is not dtypes.int1 and mask.constant not in (0, 1):
+    if mask.dtype is not dtypes.int1 and mask.truth is None and mask.constant not in (0, 1):
         raise CompileError(
             f"a mask must be boolean, but this is {describe(mask)}", "Use a comparison, such as mask=i < n."
         )

@@ -79,10 +79,11 @@ class tensor:
     """A run-time scalar or tile. One that is a known `constant` gets an op only when it is used.
 
     Being known must change no result, so a `constant` counts as a compile-time value only where a run-time
-    one would be refused. A Python float has an `unrounded` float64 too.
+    one would be refused. A Python float has an `unrounded` float64 too. A number that `and` or `or` gives has
+    its `truth`, which may be known when the number is not.
     """
 
-    __slots__ = ("_handle", "constant", "dtype", "shape", "unrounded")
+    __slots__ = ("_handle", "constant", "dtype", "shape", "truth", "unrounded")
 
     def __init__(
         self, handle: mlir.ir.Value | None, dtype: Any, shape: Shape = (), constant: Any = None
@@ -97,6 +98,7 @@ class tensor:
         self.shape = shape
         self.constant = constant
         self.unrounded: tensor | None = None
+        self.truth: tensor | None = None
 
     def with_unrounded(self, unrounded: tensor | None) -> tensor:
         copy = tensor(self._handle, self.dtype, self.shape, self.constant)

@@ -86,6 +86,8 @@ def condition(arg1: Any, disable_licm: bool = False) -> Any:
 @builtin
 def static_assert(cond: Any, msg: str = "") -> None:
     """Refuse to compile unless a compile-time condition holds."""
+    if isinstance(cond, tensor) and cond.truth is not None:
+        cond = cond.truth
     if isinstance(static(cond), tensor):
         raise CompileError(
             f"tl.static_assert takes a compile-time condition, but this is {describe(cond)}",

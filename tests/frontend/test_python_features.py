@@ -162,6 +162,44 @@ def test_and_and_or_between_numbers_give_an_operand(target):
     assert run_each(small, [(0, 1, 0), (3, 1, 0)]) == [0, 1]
 
 
+def test_and_and_or_widen_to_hold_each_operand(target):
+    @hipsr.kernel
+    def chosen(a, b, c):
+        half, byte = b.to(tl.float16), b.to(tl.float8e4nv)
+        if c > 0:
+            small = half and 1e-10
+        else:
+            small = byte and 1e-4
+        large = int(half or 100_000) + int(a * 100_000 or half) + int(byte and a)
+        return (a.to(tl.uint32) or -1) + (b.to(tl.int8) and 300) + (c or 2**32) + large + (7 if small else 0)
+
+    def reference(a, b, c):
+        large = (b or 100_000) + (a * 100_000 or b) + (b and a)
+        return (a or -1) + (b and 300) + (c or 2**32) + large + (7 if b else 0)
+
+    assert run_each(chosen, TRIPLES) == [reference(*case) for case in TRIPLES]
+
+
+@pytest.mark.parametrize(("a", "b"), [(0, 0), (0, 2), (3, 0), (3, 2), (1, 1)])
+def test_and_and_or_between_numbers_keep_their_truth(a, b):
+    @hipsr.kernel
+    def truths(out, a, b, tiny, ALWAYS: tl.constexpr):
+        both, zero = a and b, 0
+        tl.store(out, 1, mask=both)
+        tl.store(out + 1, 1, mask=a or b)
+        tl.store(out + 2, 1 if a and tiny else 0)
+        tl.store(out + 3, not (tiny or b))
+        tl.static_assert(a or ALWAYS)
+        if a or ALWAYS:
+            assigned = 5
+        if b and zero:
+            tl.static_assert(False)
+        tl.store(out + 4, assigned)
+
+    truths[(1,)](out := np.zeros(5, np.int32), a, b, 1e-60, 2)
+    assert out.tolist() == [bool(a and b), bool(a or b), bool(a and 1e-60), not (1e-60 or b), 5]  # noqa: SIM222
+
+
 def test_a_range_and_a_method_pass_through_a_branch(target):
     @hipsr.kernel
     def passed(a, b, c):
