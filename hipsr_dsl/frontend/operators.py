@@ -17,7 +17,7 @@ from hipsr_dsl.ir_builder.casts import common_dtype, convert
 from hipsr_dsl.ir_builder.limits import MAX_TILE_ELEMENTS
 from hipsr_dsl.ir_builder.merging import map_items
 from hipsr_dsl.ir_builder.python_floats import type_for_misfits
-from hipsr_dsl.ir_builder.values import Number, constant, describe, static, tensor, to_numeric
+from hipsr_dsl.ir_builder.values import Number, Pointer, constant, describe, static, tensor, to_numeric
 from hipsr_dsl.language.elementwise import logical_and, logical_or
 
 Rule = Callable[..., Any]
@@ -27,13 +27,24 @@ def _contains(item: Any, container: Any) -> Any:
     if isinstance(container, tuple):
         if not isinstance(item, tensor | Number | tuple) or not holds_tensor((item, container)):
             return on_host(operator.contains, container, item)
-        return short_circuit(iter([False, *(apply(ast.Eq(), item, each) for each in container)]), is_or=True)
+        candidates = (each for each in container if isinstance(item, tensor) or _is_comparable(item, each))
+        return short_circuit(iter([False, *(apply(ast.Eq(), item, each) for each in candidates)]), is_or=True)
     if holds_tensor(known := map_items(static, item)):
         raise CompileError(
             f"`in` looks for a run-time value only in a tuple, but this is {describe(container)}",
             "List the values in a tuple, or compare with the bounds of a range.",
         )
     return on_host(operator.contains, container, known)
+
+
+def _is_comparable(left: Any, right: Any) -> bool:
+    """Not a tensor and another kind of thing, which `==` would refuse and `in` passes over."""
+    if isinstance(left, tuple) and isinstance(right, tuple):
+        return all(map(_is_comparable, left, right))
+    if not isinstance(left, tensor) and not isinstance(right, tensor):
+        return True
+    is_alike = isinstance(left, Pointer) == isinstance(right, Pointer)
+    return is_alike and isinstance(left, tensor | Number) and isinstance(right, tensor | Number)
 
 
 def _is(left: Any, right: Any) -> Any:

@@ -129,6 +129,18 @@ def test_membership_compares_values(target):
     assert run_each(found, TRIPLES) == [found.fn(*case) for case in TRIPLES]
 
 
+def test_membership_passes_over_other_kinds_of_things():
+    @hipsr.kernel
+    def found(out, n):
+        tl.store(out, 1 in (out, 1))
+        tl.store(out + 1, 3 in (out, n))
+        tl.store(out + 2, (1, 2) in (n, (1, 2)))
+        tl.store(out + 3, ("a", 1) in ((n, 1), n))
+
+    found[(1,)](out := np.zeros(4, np.bool_), 3)
+    assert out.tolist() == [1 in (..., 1), 3 in (..., 3), (1, 2) in (3, (1, 2)), ("a", 1) in ((3, 1), 3)]
+
+
 def test_plain_python_compares_known_scalars_by_value():
     class Point(NamedTuple):
         x: object
