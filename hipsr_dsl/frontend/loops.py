@@ -23,7 +23,7 @@ from hipsr_dsl.ir_builder import arithmetic, control
 from hipsr_dsl.ir_builder.control import Variables
 from hipsr_dsl.ir_builder.merging import DEAD, Unusable
 from hipsr_dsl.ir_builder.ranges import plan_counter
-from hipsr_dsl.ir_builder.values import Number, describe, static, tensor, to_tensor
+from hipsr_dsl.ir_builder.values import Number, describe, static, static_int, tensor, to_tensor
 
 _COUNTER = ".counter"
 
@@ -76,7 +76,8 @@ class FunctionCompiler(StatementCompiler):
             def body(count: tensor, carried: Variables) -> Variables:
                 return iterate(carried, lambda: self.bind(node.target, counter.to_index(count)))
 
-            hints = {"num_stages": static(loop.num_stages)} if loop.num_stages is not None else {}
+            stages = loop.num_stages
+            hints = {} if stages is None else {"num_stages": static_int(stages, "`num_stages`")}
             iterate = self._iteration(node)
             self._carry(node, lambda initial: control.counted_loop(counter.bounds, initial, body, hints))
             return

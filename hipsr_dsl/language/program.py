@@ -46,7 +46,7 @@ def debug_barrier() -> None:
     current().create("gpu.barrier")
 
 
-@dataclass(init=False)
+@dataclass(init=False, unsafe_hash=True)
 class range(Record):
     """Python's `range` for a run-time loop. Of the hints, only `num_stages` has an effect."""
 
@@ -67,14 +67,14 @@ class range(Record):
         disable_licm: bool = False,
     ) -> None:
         self.bounds = (*((0, arg1) if arg2 is None else (arg1, arg2)), 1 if step is None else step)
-        self.num_stages = num_stages
+        self.num_stages = static(num_stages)  # A loop would carry a known scalar, and forget its value.
 
 
 class static_range(range):
     """A loop that is unrolled, so its index is a compile-time value."""
 
     def __init__(self, arg1: Any, arg2: Any = None, step: Any = None) -> None:
-        super().__init__(arg1, arg2, step)
+        super().__init__(static(arg1), static(arg2), static(step))
 
 
 @builtin

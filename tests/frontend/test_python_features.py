@@ -232,6 +232,37 @@ def test_a_range_and_a_method_pass_through_a_branch(target):
     assert run_each(passed, TRIPLES) == [reference(*case) for case in TRIPLES]
 
 
+def test_a_range_keeps_what_is_known_through_a_loop():
+    @tl.constexpr_function
+    def count_distinct(*ranges):
+        return len(set(ranges))
+
+    @hipsr.kernel
+    def carried(a, b, c):
+        three, total = 3, count_distinct(range(2), range(5))
+        loops = tl.static_range(three), tl.range(b, num_stages=three), 0
+        for _ in range(a):
+            for i in loops[0]:
+                total += i
+            for j in loops[1]:
+                total += j + loops[2]
+            loops[2] += c
+        return total
+
+    @hipsr.kernel
+    def undecided(a, b, c):
+        for i in tl.range(b, num_stages=2) if a > 0 else tl.range(b, num_stages=3):
+            c += i
+        return c
+
+    def reference(a, b, c):
+        return 2 + sum(3 + sum(j + turn * c for j in range(b)) for turn in range(a))
+
+    assert run_each(carried, TRIPLES) == [reference(*case) for case in TRIPLES]
+    with pytest.raises(hipsr.CompileError, match="`num_stages` must be known at compile time"):
+        run_each(undecided, TRIPLES)
+
+
 def test_booleans_that_are_equal_are_identical(target):
     @hipsr.kernel
     def identical(a, b, c):
