@@ -57,18 +57,21 @@ def _changed(target: ast.expr) -> Names:
 
 def is_borrowed(use: ast.Name, definition: ast.FunctionDef) -> bool:
     """Whether it is a parameter that the function neither replaces before this use nor returns whole."""
-    is_parameter, is_replaced, returned, indexed = False, False, set(), set()
+    is_parameter, replaced, inert, returned, indexed = False, set(), set(), set(), set()
+    place = use.lineno, use.col_offset
     for node in ast.walk(definition):
         match node:
             case ast.arg(use.id):
                 is_parameter = True
-            case ast.Assign(targets) if node.lineno <= use.lineno:
-                is_replaced |= any(use.id in _replaced(target) for target in targets)
+            case ast.Name(use.id, ast.Store()) if (node.lineno, node.col_offset) < place:
+                replaced.add(node)
+            case ast.comprehension(target) | ast.AnnAssign(target, _, None):
+                inert |= set(_name_nodes(target))
             case ast.Return():
                 returned |= {each for each in _name_nodes(node) if each.id == use.id}
             case ast.Subscript(owner):
                 indexed.add(owner)
-    return is_parameter and not is_replaced and returned <= indexed
+    return is_parameter and replaced <= inert and returned <= indexed
 
 
 class Liveness:

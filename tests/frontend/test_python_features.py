@@ -308,6 +308,26 @@ def test_a_change_is_refused_unless_the_list_is_replaced_first_or_returned_whole
             caller[(1,)](np.zeros(1, np.int32), change)
 
 
+def test_any_assignment_makes_a_parameter_the_functions_own():
+    @hipsr.kernel
+    def own(annotated, named, looped, c):
+        annotated: tuple = list(annotated)
+        annotated[0] += c
+        size = len(named := list(named))
+        named[0] += size
+        total = annotated[0] * 100 + named[0] * 10
+        for looped in ([1], [c]):
+            looped[0] += 1
+            total += looped[0]
+        return total
+
+    @hipsr.kernel
+    def caller(a, b, c):
+        return own([a], [b], None, c)
+
+    assert run_each(caller, TRIPLES) == [own.fn([a], [b], None, c) for a, b, c in TRIPLES]
+
+
 def test_tuples_as_arguments(target):
     @hipsr.kernel
     def transform(pair, line):
