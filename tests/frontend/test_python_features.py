@@ -263,6 +263,18 @@ def test_a_range_keeps_what_is_known_through_a_loop():
         run_each(undecided, TRIPLES)
 
 
+@pytest.mark.parametrize("kind", [tl.range, tl.static_range])
+def test_a_range_that_is_an_argument_is_part_of_the_key(kind):
+    @hipsr.kernel
+    def add_up(out, STEPS: tl.constexpr):
+        for i in STEPS:
+            tl.store(out, tl.load(out) + i)
+
+    for bounds in [(3,), (4,), (2, 4), (2, 9, 3)]:
+        add_up[(1,)](out := np.zeros(1, np.int32), kind(*bounds))
+        assert out[0] == sum(range(*bounds))
+
+
 def test_booleans_that_are_equal_are_identical(target):
     @hipsr.kernel
     def identical(a, b, c):
