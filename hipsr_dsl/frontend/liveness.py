@@ -55,6 +55,7 @@ def _changed(target: ast.expr) -> Names:
     return _replaced(target)
 
 
+@functools.lru_cache(maxsize=4096)  # An unrolled loop asks at each iteration.
 def is_borrowed(use: ast.Name, definition: ast.FunctionDef) -> bool:
     """Whether it is a parameter that the function neither replaces before this use nor returns whole."""
     is_parameter, replaced, inert, returned, indexed = False, set(), set(), set(), set()
