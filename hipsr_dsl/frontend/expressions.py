@@ -14,6 +14,7 @@ from typing import Any
 from hipsr_dsl import language
 from hipsr_dsl.errors import CompileError
 from hipsr_dsl.frontend import operators
+from hipsr_dsl.frontend.logical import short_circuit
 from hipsr_dsl.frontend.scope import Scope, from_host, suggest
 from hipsr_dsl.ir_builder import arithmetic, control, indexing, shapes
 from hipsr_dsl.ir_builder.builder import on_host
@@ -203,7 +204,7 @@ class Evaluator(Scope):
                 yield operators.apply(symbol, left, right)
                 left = right
 
-        return operators.short_circuit(links(), is_or=False)
+        return short_circuit(links(), is_or=False)
 
     def _evaluate_BoolOp(self, node: ast.BoolOp) -> Any:
         is_or = isinstance(node.op, ast.Or)
@@ -217,7 +218,7 @@ class Evaluator(Scope):
                 yield (value := self.evaluate(operand))
                 is_decided |= static(value) is not value and bool(value) is is_or
 
-        return operators.short_circuit(operands(), is_or)
+        return short_circuit(operands(), is_or)
 
     def _evaluate_IfExp(self, node: ast.IfExp) -> Any:
         if isinstance(condition := self.evaluate_condition(node.test), bool):

@@ -5,20 +5,19 @@ from __future__ import annotations
 import ast
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from hipsr_dsl import language
 from hipsr_dsl.errors import CompileError
 from hipsr_dsl.frontend.host_calls import holds_tensor
+from hipsr_dsl.frontend.logical import short_circuit
 from hipsr_dsl.ir_builder import arithmetic, pointers
 from hipsr_dsl.ir_builder.builder import on_host
-from hipsr_dsl.ir_builder.casts import common_dtype, convert
 from hipsr_dsl.ir_builder.limits import MAX_TILE_ELEMENTS
 from hipsr_dsl.ir_builder.merging import map_items
-from hipsr_dsl.ir_builder.python_floats import type_for_misfits
-from hipsr_dsl.ir_builder.values import Number, Pointer, constant, describe, static, tensor, to_numeric
-from hipsr_dsl.language.elementwise import logical_and, logical_or
+from hipsr_dsl.ir_builder.values import Number, Pointer, describe, static, tensor, to_numeric
+from hipsr_dsl.language.elementwise import logical_or
 
 Rule = Callable[..., Any]
 
@@ -28,7 +27,7 @@ def _contains(item: Any, container: Any) -> Any:
         if not isinstance(item, tensor | Number | tuple) or not holds_tensor((item, container)):
             return on_host(operator.contains, container, item)
         candidates = (each for each in container if isinstance(item, tensor) or _is_comparable(item, each))
-        return short_circuit(iter([False, *(apply(ast.Eq(), item, each) for each in candidates)]), is_or=True)
+        return short_circuit([False, *(apply(ast.Eq(), item, each) for each in candidates)], is_or=True)
     if holds_tensor(known := map_items(static, item)):
         raise CompileError(
             f"`in` looks for a run-time value only in a tuple, but this is {describe(container)}",
@@ -142,56 +141,3 @@ def apply(symbol: ast.AST, *operands: Any) -> Any:
     if is_equality and any(operand is None for operand in operands):
         return isinstance(symbol, ast.NotEq)
     return at_run_time(*operands)
-
-
-def short_circuit(operands: Iterator[Any], is_or: bool) -> Any:
-    """`and` or `or`. It stops at a compile-time operand that decides. Tensors are all evaluated."""
-    tensors, is_decided = [], False
-    for last in operands:
-        if isinstance(last, tensor):
-            tensors.append(last)
-        elif is_decided := on_host(bool, last) is is_or:
-            break
-    combine = logical_or if is_or else logical_and
-    combined = functools.reduce(combine, tensors) if tensors and not is_decided else last
-    if not (tensors and all(map(_is_number, [*tensors, last])) and (is_or or not is_decided)):
-        return combined
-    chosen = _first_to_decide(tensors if isinstance(last, tensor) else [*tensors, last], is_or)
-    result = chosen.with_unrounded(chosen.unrounded)  # A copy, as it may be one of the operands.
-    truth = arithmetic.truth(combined)
-    if result.constant is None or truth.constant is not None:  # A known value may leave its branch as it is.
-        result.truth = truth
-    return result
-
-
-def _is_number(value: Any) -> bool:
-    """One number, as against a boolean, a tile or a pointer."""
-    if type(value) is tensor:
-        return not value.shape and value.dtype is not language.int1
-    return isinstance(value, Number) and not isinstance(value, bool)
-
-
-def _first_to_decide(numbers: list[Any], is_or: bool) -> tensor:
-    """Python's result between numbers, as in `n or 1`."""
-    *earlier, result = _widened(numbers)
-    for each, test in zip(earlier[::-1], numbers[-2::-1], strict=True):
-        result = language.where(test, each, result) if is_or else language.where(test, result, each)
-    return to_numeric(result)
-
-
-def _widened(numbers: list[Any]) -> list[Any]:
-    """Wide enough that none overflows or vanishes in their common type. Only the last may be a literal."""
-
-    def widen(kinds: tuple[str, ...], to: Any) -> list[Any]:
-        def is_narrow(dtype: Any) -> bool:
-            return dtype.kind in kinds and dtype.itemsize < to.itemsize
-
-        return [convert(x, to) if isinstance(x, tensor) and is_narrow(x.dtype) else x for x in numbers]
-
-    is_mixed = len({each.dtype for each in numbers if isinstance(each, tensor)}) > 1
-    if is_mixed or type_for_misfits(tuple(numbers)):
-        numbers = widen(("float",), language.float32)
-    last, element = numbers[-1], common_dtype(*numbers)
-    if isinstance(last, int) and element.is_int() and constant(last, element).constant != last:
-        return widen(("int", "uint"), language.int64)
-    return numbers
