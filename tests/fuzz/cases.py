@@ -156,7 +156,7 @@ def _make_sparse(file):
 
 
 class _UnmappedError(Exception):
-    """QEMU cannot map a file that is larger than the machine's memory."""
+    """Wine and QEMU cannot map a file that is larger than the machine's memory."""
 
 
 def _mapped(buffer, variations):

@@ -1,8 +1,7 @@
 import pytest
 from systems import UNDER_QEMU, UNDER_WINE
 
-from fuzz import reference
-from fuzz.cases import NEEDS_CAST, VARIATIONS, Buffer, Case, Count, View, difference, expected
+from fuzz.cases import NEEDS_CAST, UNMAPPED, VARIATIONS, Buffer, Case, Count, View, difference, expected
 from fuzz.generator import generate
 from fuzz.memory import Undefined
 from fuzz.shrinking import shrink
@@ -26,12 +25,12 @@ def handover(signal="tl.atomic_xchg(flag, 1)", poll="tl.atomic_add(flag, 0)"):
 @pytest.mark.parametrize("seed", range(12))
 def test_random_kernels_agree_with_numpy(target, seed):
     case, wanted = generate(f"{target} {seed}")
-    largest = max(each.size * getattr(reference, each.dtype).itemsize for each in case.buffers)
-    if (UNDER_WINE or UNDER_QEMU) and largest > 16 << 30:
-        pytest.skip("the emulator cannot map a file that is larger than the machine's memory")
 
     for each in (case._replace(variations=()), case):
-        assert difference(each, target, wanted) in ("", NEEDS_CAST), str(each)
+        found = difference(each, target, wanted)
+        if found == UNMAPPED and (UNDER_WINE or UNDER_QEMU):
+            pytest.skip("the emulator cannot map a file that is larger than the machine's memory")
+        assert found in ("", NEEDS_CAST), str(each)
 
 
 @pytest.mark.parametrize("variation", VARIATIONS)
